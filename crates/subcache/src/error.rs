@@ -1,0 +1,130 @@
+use std::borrow::Cow;
+use std::fmt;
+use std::sync::Arc;
+
+pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// What went wrong, as far as a caller can act on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A name, key, value, URL or option is not acceptable. Trying again cannot help.
+    InvalidInput,
+    /// The store could not be reached. The call may or may not have taken effect.
+    Unavailable,
+    /// The store did not answer in time. The call may or may not have taken effect.
+    Timeout,
+    /// Too many calls are queued, so this one was not sent.
+    Overloaded,
+    /// The store declined: it is full, the value is too large for it, or permission is missing.
+    Refused,
+    /// The primary applied an invalidation, but a failover could still lose it.
+    Unconfirmed,
+    /// The store or this build does not offer the operation.
+    Unsupported,
+}
+
+/// A failed call. Its text names the cause and holds no token, value or password.
+#[derive(Clone)]
+pub struct Error(Arc<Details>);
+
+struct Details {
+    kind: ErrorKind,
+    message: Cow<'static, str>,
+    source: Option<BoxError>,
+}
+
+impl Error {
+    /// An error with no underlying cause.
+    pub fn new(kind: ErrorKind, message: impl Into<Cow<'static, str>>) -> Self {
+        Self(Arc::new(Details { kind, message: message.into(), source: None }))
+    }
+
+    /// An error that reads "`context`: `source`" and keeps its source.
+    pub fn caused_by(
+        kind: ErrorKind,
+        context: impl fmt::Display,
+        source: impl Into<BoxError>,
+    ) -> Self {
+        let source = source.into();
+        let message = format!("{context}: {source}").into();
+        Self(Arc::new(Details { kind, message, source: Some(source) }))
+    }
+
+    pub(crate) fn invalid(message: impl Into<Cow<'static, str>>) -> Self {
+        Self::new(ErrorKind::InvalidInput, message)
+    }
+
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    pub(crate) fn is_outage(&self) -> bool {
+        matches!(self.kind(), ErrorKind::Unavailable | ErrorKind::Timeout)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.0.kind)
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(self.0.source.as_deref()?)
+    }
+}
+
+impl From<keyspace_core::Error> for Error {
+    fn from(error: keyspace_core::Error) -> Self {
+        Self::invalid(error.to_string())
+    }
+}
+
+/// Why a load gave no value. Trouble with the store is never a reason.
+#[derive(Debug)]
+pub enum LoadError<E> {
+    /// The loader failed.
+    Loader(E),
+    /// The key was refused, or a batch loader returned the wrong number of values.
+    Invalid(Error),
+}
+
+impl<E> LoadError<E> {
+    /// Folds both cases into the loader's error type.
+    pub fn flatten(self) -> E
+    where
+        E: From<Error>,
+    {
+        match self {
+            Self::Loader(error) => error,
+            Self::Invalid(error) => error.into(),
+        }
+    }
+}
+
+impl<E: fmt::Display> fmt::Display for LoadError<E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Loader(error) => error.fmt(f),
+            Self::Invalid(error) => error.fmt(f),
+        }
+    }
+}
+
+impl<E: std::error::Error> std::error::Error for LoadError<E> {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        match self {
+            Self::Loader(error) => error.source(),
+            Self::Invalid(error) => error.source(),
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! Scoped, revocable caching on a store that many processes, apps and tenants share.
+//!
+//! A [`Client`] joins a [`Store`] to a [`Keyspace`]. Each [`SubCache`] made from it is one
+//! *plane*: a family of typed entries, which can be narrowed to a tenant. Once an invalidation
+//! returns `Ok`, no later read in any process returns a value that it covered.
+//!
+//! ```
+//! use std::time::Duration;
+//! use subcache::{Client, Family, Keyspace, Loaded, MemoryStore, Options};
+//!
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let client = Client::new(MemoryStore::new(), Keyspace::new("my-app", "")?);
+//! let logins = client.plane(Family::IDN, Options::new().ttl(Duration::from_secs(900)))?;
+//!
+//! let user = logins.get_or_load("token", || async {
+//!     let user = String::from("ada"); // Ask the database.
+//!     let subject = logins.subject(&user)?;
+//!     Ok::<_, subcache::Error>(Loaded::new(user).subject(subject))
+//! });
+//! assert_eq!(user.await?, "ada");
+//!
+//! logins.bump_generation(&logins.subject("ada")?).await?;
+//! assert_eq!(logins.get("token").await?, None::<String>);
+//! # Ok(()) }
+//! ```
+//!
+//! `backend-redis` and `backend-memcached` provide shared stores. Calls need a tokio runtime
+//! with its timer enabled.
+
+mod client;
+mod clock;
+pub mod codec;
+mod diagnose;
+mod dispatch;
+mod epoch;
+mod error;
+mod explain;
+mod fence;
+mod fill;
+mod generation;
+mod inventory;
+mod key;
+mod near;
+mod options;
+mod plane;
+mod random;
+mod read;
+mod record;
+mod stats;
+pub mod store;
+mod target;
+mod write;
+
+pub use client::Client;
+pub use clock::{Clock, ManualClock, SystemClock};
+pub use error::{Error, ErrorKind, LoadError};
+pub use explain::Explanation;
+pub use fill::Loaded;
+pub use generation::Generation;
+pub use inventory::{Progress, Purge};
+pub use key::{Group, Key, MAX_SUBJECTS, Subject};
+pub use keyspace_core::{Auth, Family, Keyspace, Resource, Scope, Tenant};
+pub use options::{ClientOptions, Options};
+pub use plane::SubCache;
+pub use stats::{Miss, Stats};
+pub use store::{MemoryStore, Store};

@@ -1,0 +1,218 @@
+//! Counters, metrics and spans. Their labels hold no key, token or tenant.
+
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+
+use tracing::Span;
+
+use crate::plane::Plane;
+use crate::{Error, ErrorKind};
+
+/// Why a read was not a hit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Miss {
+    /// Nothing is stored under the key.
+    Absent,
+    /// A load is under way.
+    Loading,
+    /// The stored bytes are corrupt, or were written by other software or for another app.
+    Unreadable,
+    /// The fence of an enclosing scope is gone or has changed.
+    Cleared,
+    /// The fence of a subject or group is gone or has changed.
+    Revoked,
+    /// The entry is not tied to a subject or group that the read named.
+    Untied,
+    /// The entry's deadline has passed.
+    Expired,
+    /// The value has another codec or schema version, or does not decode.
+    Schema,
+}
+
+impl Miss {
+    /// The reason as a lower-case label.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Absent => "absent",
+            Self::Loading => "loading",
+            Self::Unreadable => "unreadable",
+            Self::Cleared => "cleared",
+            Self::Revoked => "revoked",
+            Self::Untied => "untied",
+            Self::Expired => "expired",
+            Self::Schema => "schema",
+        }
+    }
+}
+
+/// What a plane, with its clones and tenants, has done in this process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// The store's name.
+    pub backend: &'static str,
+    /// Reads that found a valid entry, near hits included.
+    pub hits: u64,
+    /// Reads that the near cache answered.
+    pub near_hits: u64,
+    /// Reads that found no valid entry.
+    pub misses: u64,
+    /// Failures, including those that a load hid from its caller.
+    pub errors: u64,
+    /// Calls of a loader.
+    pub loads: u64,
+    /// Values served from the cache because the loader failed.
+    pub fallbacks: u64,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Event {
+    Hit,
+    NearHit,
+    Miss(Miss),
+    Error(ErrorKind),
+    Load,
+    Fallback,
+}
+
+/// Threads count on separate cache lines.
+#[derive(Default)]
+pub(crate) struct Counters([Line; 8]);
+
+#[derive(Default)]
+#[repr(align(128))]
+struct Line([AtomicU64; 6]);
+
+impl Counters {
+    #[inline]
+    fn line(&self) -> &Line {
+        static THREADS: AtomicUsize = AtomicUsize::new(0);
+        thread_local!(static THREAD: usize = THREADS.fetch_add(1, Relaxed));
+        &self.0[THREAD.with(|thread| *thread) % self.0.len()]
+    }
+}
+
+impl Plane {
+    #[inline]
+    pub(crate) fn count(&self, event: Event) {
+        let counter = match event {
+            Event::Hit => 0,
+            Event::NearHit => 1,
+            Event::Miss(miss) => {
+                tracing::trace!(reason = miss.as_str(), "miss");
+                2
+            }
+            Event::Error(kind) => {
+                tracing::trace!(?kind, "error");
+                3
+            }
+            Event::Load => 4,
+            Event::Fallback => 5,
+        };
+        self.counters.line().0[counter].fetch_add(1, Relaxed);
+        #[cfg(feature = "metrics")]
+        self.labels.count(event);
+    }
+
+    pub(crate) fn count_error(&self, error: &Error) {
+        tracing::debug!(%error, "a cache operation failed");
+        self.count(Event::Error(error.kind()));
+    }
+
+    /// Counts the failure, if `result` is one.
+    #[inline]
+    pub(crate) fn counted<T>(&self, result: Result<T, Error>) -> Result<T, Error> {
+        result.inspect_err(|error| self.count_error(error))
+    }
+
+    pub(crate) fn stats(&self) -> Stats {
+        let total =
+            |counter: usize| self.counters.0.iter().map(|l| l.0[counter].load(Relaxed)).sum();
+        let [hits, near_hits, misses, errors, loads, fallbacks]: [u64; 6] =
+            std::array::from_fn(total);
+        let backend = self.client.dispatcher.store.name();
+        Stats { backend, hits: hits + near_hits, near_hits, misses, errors, loads, fallbacks }
+    }
+
+    #[inline]
+    pub(crate) fn span(&self, operation: &'static str) -> Span {
+        tracing::debug_span!("subcache", operation, family = self.family.as_str())
+    }
+
+    /// Records the operation's latency when dropped.
+    #[inline]
+    pub(crate) fn time(&self, operation: &'static str) -> impl Sized + use<'_> {
+        #[cfg(feature = "metrics")]
+        return facade::Timer::start(&self.labels, operation);
+        #[cfg(not(feature = "metrics"))]
+        operation
+    }
+
+    /// Runs an operation in its span, timing it and counting its failure.
+    pub(crate) async fn observe<T>(
+        &self,
+        operation: &'static str,
+        work: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Error> {
+        let _timer = self.time(operation);
+        self.counted(tracing::Instrument::instrument(work, self.span(operation)).await)
+    }
+}
+
+#[cfg(feature = "metrics")]
+pub(crate) mod facade {
+    use std::sync::Arc;
+    use std::time::Instant;
+
+    use metrics::{Label, counter, histogram};
+
+    use super::Event;
+
+    pub(crate) struct Labels([Label; 2]);
+
+    impl Labels {
+        pub(crate) fn new(backend: &'static str, family: &str) -> Self {
+            Self([Label::new("backend", backend), Label::new("family", Arc::<str>::from(family))])
+        }
+
+        fn with(&self, extra: Option<Label>) -> Vec<Label> {
+            self.0.iter().cloned().chain(extra).collect()
+        }
+
+        pub(super) fn count(&self, event: Event) {
+            let (name, extra) = match event {
+                Event::Hit => ("subcache_hits_total", Some(Label::new("tier", "store"))),
+                Event::NearHit => ("subcache_hits_total", Some(Label::new("tier", "near"))),
+                Event::Miss(miss) => {
+                    ("subcache_misses_total", Some(Label::new("reason", miss.as_str())))
+                }
+                Event::Error(kind) => {
+                    let kind = format!("{kind:?}").to_lowercase();
+                    ("subcache_errors_total", Some(Label::new("kind", kind)))
+                }
+                Event::Load => ("subcache_loads_total", None),
+                Event::Fallback => ("subcache_fallbacks_total", None),
+            };
+            counter!(name, self.with(extra)).increment(1);
+        }
+    }
+
+    pub(super) struct Timer<'a> {
+        labels: &'a Labels,
+        operation: &'static str,
+        started: Instant,
+    }
+
+    impl<'a> Timer<'a> {
+        pub(super) fn start(labels: &'a Labels, operation: &'static str) -> Self {
+            Self { labels, operation, started: Instant::now() }
+        }
+    }
+
+    impl Drop for Timer<'_> {
+        fn drop(&mut self) {
+            let labels = self.labels.with(Some(Label::new("operation", self.operation)));
+            histogram!("subcache_operation_seconds", labels).record(self.started.elapsed());
+        }
+    }
+}
