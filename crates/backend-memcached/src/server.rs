@@ -1,0 +1,145 @@
+//! One server and its pool of connections.
+
+use std::borrow::Cow;
+use std::io;
+
+use futures_util::future::try_join_all;
+use keyspace_core::compact;
+use parking_lot::Mutex;
+use subcache::store::{Bytes, Finding, Keys, Outcome, Request, Response, Write};
+use subcache::{Error, ErrorKind};
+
+use crate::address::Address;
+use crate::connection::Connection;
+
+const MOST_IDLE: usize = 32;
+/// Connections that share one request's conditional writes, each of which waits for answers.
+const FAN_OUT: usize = 4;
+/// Few enough that their answers fit the socket's buffers while the rest is being sent.
+const PIPELINE: usize = 256;
+
+type Outcomes = Vec<Result<Outcome, Error>>;
+
+pub(crate) struct Server {
+    pub(crate) name: String,
+    address: Address,
+    idle: Mutex<Vec<Connection>>,
+}
+
+impl Server {
+    pub(crate) fn new(address: Address) -> Self {
+        Self { name: address.to_string(), address, idle: Mutex::default() }
+    }
+
+    pub(crate) fn disconnect(&self) {
+        self.idle.lock().clear();
+    }
+
+    pub(crate) fn failed(&self, cause: io::Error) -> Error {
+        self.disconnect();
+        Error::caused_by(
+            ErrorKind::Unavailable,
+            format!("cannot use memcached at {}", self.name),
+            cause,
+        )
+    }
+
+    pub(crate) async fn take(&self) -> io::Result<Connection> {
+        while let Some(mut connection) = { self.idle.lock().pop() } {
+            if connection.is_idle() {
+                return Ok(connection);
+            }
+        }
+        Box::pin(Connection::open(&self.address)).await
+    }
+
+    fn give_back(&self, connection: Connection) {
+        let mut idle = self.idle.lock();
+        if idle.len() < MOST_IDLE {
+            idle.push(connection);
+        }
+    }
+
+    pub(crate) async fn execute(&self, request: &Request) -> Result<Response, Error> {
+        let mut response = Response::default();
+        if !request.reads.is_empty() {
+            response.values =
+                self.read(&request.reads).await.map_err(|cause| self.failed(cause))?;
+        }
+        for writes in request.writes.chunks(PIPELINE) {
+            let outcomes = Box::pin(self.write(writes)).await;
+            response.outcomes.extend(outcomes.map_err(|cause| self.failed(cause))?);
+        }
+        Ok(response)
+    }
+
+    async fn read(&self, keys: &Keys) -> io::Result<Vec<Option<Bytes>>> {
+        let keys: Vec<Cow<'_, str>> = keys.iter().map(compact).collect();
+        let raw: Vec<&[u8]> = keys.iter().map(|key| key.as_bytes()).collect();
+        let mut connection = self.take().await?;
+        let mut found = connection.driver().get_multi(&raw).await?;
+        self.give_back(connection);
+
+        let mut values: Vec<Option<Bytes>> = Vec::with_capacity(keys.len());
+        for key in &keys {
+            values.push(match found.get_mut(&**key).map(std::mem::take) {
+                // An earlier read of the same key may have taken the value.
+                Some(value) if value.is_empty() => {
+                    let earlier = keys.iter().zip(&values).find(|(other, _)| *other == key);
+                    earlier.map_or(Some(Bytes::new()), |(_, value)| value.clone())
+                }
+                value => value.map(Bytes::from),
+            });
+        }
+        Ok(values)
+    }
+
+    async fn write(&self, writes: &[Write]) -> io::Result<Outcomes> {
+        let keys: Vec<_> = writes.iter().map(|write| compact(&write.key)).collect();
+        let mut connection = self.take().await?;
+        for (key, write) in keys.iter().zip(writes) {
+            connection.begin(key, &write.action).await?;
+        }
+        let mut outcomes = Vec::with_capacity(writes.len());
+        for write in writes {
+            outcomes.push(connection.answer(&write.action).await?);
+        }
+        self.give_back(connection);
+
+        let unanswered = keys.iter().zip(writes).zip(&mut outcomes).filter(|(_, o)| o.is_none());
+        let mut unanswered: Vec<_> = unanswered.collect();
+        let share = unanswered.len().div_ceil(FAN_OUT).max(1);
+        let finishing = try_join_all(unanswered.chunks_mut(share).map(|share| async move {
+            let mut connection = self.take().await?;
+            for ((key, write), outcome) in share {
+                **outcome = Some(connection.finish(key, &write.action).await?);
+            }
+            self.give_back(connection);
+            io::Result::Ok(())
+        }));
+        finishing.await?;
+        Ok(outcomes.into_iter().flatten().collect())
+    }
+
+    pub(crate) async fn describe(&self) -> Vec<Finding> {
+        let finding = |topic, fact| Finding::new(Some(&self.name), topic, fact);
+        let asking = async {
+            let mut connection = self.take().await?;
+            let mut stats = connection.stats("stats").await?;
+            stats.extend(connection.stats("stats settings").await?);
+            Ok(stats)
+        };
+        let stats = match asking.await {
+            Ok(stats) => stats,
+            Err(cause) => return vec![finding("version", Err(self.failed(cause)))],
+        };
+        let stat = |name: &str| stats.get(name).map_or("", String::as_str);
+        let policy = if stat("evictions") == "off" { "refuses writes when full" } else { "LRU" };
+        let eviction = format!("{policy}; {} of {} bytes used", stat("bytes"), stat("maxbytes"));
+        vec![
+            finding("version", Ok(format!("memcached {}", stat("version")))),
+            finding("eviction policy", Ok(eviction)),
+            finding("replication", Ok("none".into())),
+        ]
+    }
+}

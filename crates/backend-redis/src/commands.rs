@@ -1,0 +1,206 @@
+//! A request as Redis commands, and their replies as a response.
+
+use std::time::Duration;
+
+use redis::{Cmd, Value};
+use smallvec::SmallVec;
+use subcache::store::{Action, Bytes, HEAD_BYTES, Outcome, Request, Response};
+use subcache::{Error, ErrorKind};
+
+use crate::error::{from_server, unexpected_reply};
+
+// The scripts spell this number out.
+const _: () = assert!(HEAD_BYTES == 32);
+
+/// Redis refuses a deadline that overflows, and Lua compares TTLs as doubles.
+const LONGEST_TTL_MILLIS: u128 = 1 << 50;
+
+/// In the order in which they are sent: reads come first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Verb {
+    Read,
+    Set,
+    Delete,
+    ReplicatedDelete,
+    Swap,
+    Release,
+    Keep,
+    Increment,
+    Peek,
+}
+
+impl Verb {
+    fn of(action: &Action, awaits_replicas: bool) -> Self {
+        match action {
+            Action::Set { .. } => Self::Set,
+            Action::Delete if awaits_replicas => Self::ReplicatedDelete,
+            Action::Delete => Self::Delete,
+            Action::Swap { value: Some(_), .. } => Self::Swap,
+            Action::Swap { value: None, .. } => Self::Release,
+            Action::Keep { .. } => Self::Keep,
+            Action::Increment => Self::Increment,
+            Action::Peek => Self::Peek,
+        }
+    }
+
+    /// Sent whole each time, which needs no state on the server. Redis caches the compiled form.
+    fn script(self) -> Option<&'static str> {
+        Some(match self {
+            Self::Read | Self::Set | Self::Delete => return None,
+            Self::ReplicatedDelete => include_str!("scripts/replicated_delete.lua"),
+            Self::Swap => include_str!("scripts/swap.lua"),
+            Self::Release => include_str!("scripts/release.lua"),
+            Self::Keep => include_str!("scripts/keep.lua"),
+            Self::Increment => include_str!("scripts/increment.lua"),
+            Self::Peek => include_str!("scripts/peek.lua"),
+        })
+    }
+
+    fn takes_many_keys(self) -> bool {
+        !matches!(self, Self::Set | Self::Delete)
+    }
+}
+
+/// One command, for some of a request's reads or writes.
+pub(crate) struct Step {
+    verb: Verb,
+    #[cfg(feature = "cluster")]
+    pub(crate) slot: u16,
+    items: SmallVec<[u32; 8]>,
+    /// It follows an `ASK` redirect.
+    pub(crate) is_asking: bool,
+}
+
+/// The fewest commands for a request, where one command takes keys of one `slot` only.
+pub(crate) fn plan(
+    request: &Request,
+    awaits_replicas: bool,
+    slot: impl Fn(&str) -> u16,
+) -> Vec<Step> {
+    let reads = request.reads.iter().zip(0..).map(|(key, item)| (Verb::Read, slot(key), item));
+    let writes = (request.writes.iter().zip(0..))
+        .map(|(write, item)| (Verb::of(&write.action, awaits_replicas), slot(&write.key), item));
+    let mut items: Vec<(Verb, u16, u32)> = reads.chain(writes).collect();
+    items.sort_unstable();
+    items
+        .chunk_by(|a, b| (a.0, a.1) == (b.0, b.1) && a.0.takes_many_keys())
+        .map(|group| Step {
+            verb: group[0].0,
+            #[cfg(feature = "cluster")]
+            slot: group[0].1,
+            items: group.iter().map(|(_, _, item)| *item).collect(),
+            is_asking: false,
+        })
+        .collect()
+}
+
+/// A response that no reply has filled in yet.
+pub(crate) fn blank_response(request: &Request) -> Response {
+    Response {
+        values: vec![None; request.reads.len()],
+        outcomes: vec![Ok(Outcome::Skipped); request.writes.len()],
+    }
+}
+
+/// Rounded up, with 0 for no TTL.
+fn millis(ttl: Option<Duration>) -> u64 {
+    ttl.map_or(0, |ttl| ttl.as_nanos().div_ceil(1_000_000).clamp(1, LONGEST_TTL_MILLIS) as u64)
+}
+
+impl Step {
+    fn items(&self) -> impl Iterator<Item = usize> {
+        self.items.iter().map(|item| *item as usize)
+    }
+
+    pub(crate) fn command(&self, request: &Request) -> Cmd {
+        let count = self.items.len();
+        if self.verb == Verb::Read {
+            let bytes = request.reads.bytes() * count / request.reads.len();
+            let mut command = Cmd::with_capacity(1 + count, bytes + 32);
+            command.arg("MGET");
+            self.items().for_each(|read| _ = command.arg(&request.reads[read]));
+            return command;
+        }
+        let writes = || self.items().map(|write| &request.writes[write]);
+        let script = self.verb.script();
+        let mut command =
+            Cmd::with_capacity(4 + 4 * count, script.map_or(0, str::len) + 448 * count);
+        match script {
+            Some(script) => command.arg("EVAL").arg(script).arg(count),
+            None => command.arg(if self.verb == Verb::Set { "SET" } else { "UNLINK" }),
+        };
+        writes().for_each(|write| _ = command.arg(&write.key));
+        for write in writes() {
+            match &write.action {
+                Action::Set { value, ttl: None } => command.arg(&**value),
+                Action::Set { value, ttl } => command.arg(&**value).arg("PX").arg(millis(*ttl)),
+                Action::Swap { expected, value: None, .. } => command.arg(&**expected),
+                Action::Swap { expected, value: Some(value), ttl } => {
+                    command.arg(&**expected).arg(&**value).arg(millis(*ttl))
+                }
+                Action::Keep { initial, ttl } => command.arg(&**initial).arg(millis(*ttl)),
+                Action::Delete | Action::Increment | Action::Peek => continue,
+            };
+        }
+        command
+    }
+
+    /// Files the command's reply. An error is one that fails the whole request.
+    pub(crate) fn absorb(&self, reply: Value, response: &mut Response) -> Result<(), Error> {
+        let mut file = |write: usize, outcome: Result<Outcome, Error>| match outcome {
+            Err(error) if error.kind() != ErrorKind::Refused => Err(error),
+            outcome => {
+                response.outcomes[write] = outcome;
+                Ok(())
+            }
+        };
+        match reply {
+            Value::ServerError(error) if self.verb == Verb::Read => Err(from_server(&error)),
+            Value::ServerError(error) => {
+                self.items().try_for_each(|write| file(write, Err(from_server(&error))))
+            }
+            reply if !self.verb.takes_many_keys() => file(self.items[0] as usize, outcome(reply)),
+            Value::Array(replies) if replies.len() != self.items.len() => Err(unexpected_reply()),
+            Value::Array(replies) if self.verb == Verb::Read => {
+                for (read, reply) in self.items().zip(replies) {
+                    if let Value::BulkString(value) = reply {
+                        response.values[read] = Some(Bytes::from(value));
+                    }
+                }
+                Ok(())
+            }
+            Value::Array(replies) => {
+                self.items().zip(replies).try_for_each(|(write, reply)| file(write, outcome(reply)))
+            }
+            _ => Err(unexpected_reply()),
+        }
+    }
+
+    /// One step for each key: a migrating slot's keys may be on two nodes.
+    #[cfg(feature = "cluster")]
+    pub(crate) fn split(self, is_asking: bool) -> impl Iterator<Item = Self> {
+        let Self { verb, slot, items, .. } = self;
+        items.into_iter().map(move |item| Self { verb, slot, items: [item][..].into(), is_asking })
+    }
+
+    #[cfg(feature = "cluster")]
+    pub(crate) fn has_one_key(&self) -> bool {
+        self.items.len() == 1
+    }
+}
+
+fn outcome(reply: Value) -> Result<Outcome, Error> {
+    match reply {
+        Value::Okay | Value::Int(1) => Ok(Outcome::Applied),
+        Value::Int(0) => Ok(Outcome::Skipped),
+        Value::BulkString(value) => Ok(Outcome::Value(value.into())),
+        Value::ServerError(error) => Err(from_server(&error)),
+        Value::Array(pair) => match <[Value; 2]>::try_from(pair) {
+            Ok([Value::BulkString(value), Value::Int(left)]) => {
+                Ok(Outcome::Expiring(value.into(), Duration::from_millis(left.unsigned_abs())))
+            }
+            _ => Err(unexpected_reply()),
+        },
+        _ => Err(unexpected_reply()),
+    }
+}
