@@ -39,7 +39,7 @@ pub(crate) fn connector(url: &Url) -> Result<TlsConnector, Error> {
             .with_safe_default_protocol_versions()
             .expect("the default provider supports the default versions")
             .with_root_certificates(roots);
-    let config = match (option("cert"), option("key")) {
+    let mut config = match (option("cert"), option("key")) {
         (None, None) => config.with_no_client_auth(),
         (Some(cert), Some(key)) => {
             let key = PrivateKeyDer::from_pem_file(&*key).map_err(unusable("key"))?;
@@ -49,6 +49,8 @@ pub(crate) fn connector(url: &Url) -> Result<TlsConnector, Error> {
         }
         _ => return Err(Error::new(ErrorKind::InvalidInput, "`cert` and `key` go together")),
     };
+    // A memcached that checks client certificates fails any handshake that tries to resume.
+    config.resumption = rustls::client::Resumption::disabled();
     Ok(Arc::new(config).into())
 }
 

@@ -42,7 +42,7 @@ fn data_after(line: &[u8]) -> Option<usize> {
         _ => return (!line.is_empty() && line.iter().all(u8::is_ascii_digit)).then_some(0),
     };
     let length: usize = std::str::from_utf8(length).ok()?.parse().ok()?;
-    (length <= LARGEST_VALUE).then_some(length + 2)
+    (length <= LARGEST_VALUE).then(|| length + 2)
 }
 
 impl<S> Vetted<S> {

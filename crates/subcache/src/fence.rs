@@ -16,12 +16,13 @@ use crate::{Error, ErrorKind};
 
 /// Counters have 19 digits, so that nothing else passes for one, and stay far below 2^63.
 const SEEDS: Range<u64> = 1_000_000_000_000_000_000..9_000_000_000_000_000_000;
+const MOST_BUMPS: u64 = 100_000_000_000_000_000;
 const REMEMBERED_FENCES: usize = 50_000;
 
 /// The number in a fence, or `None` if it holds junk.
 pub(crate) fn parse_counter(value: &[u8]) -> Option<u64> {
-    let number = std::str::from_utf8(value).ok()?.parse::<i64>().ok()?;
-    u64::try_from(number).ok().filter(|number| *number >= SEEDS.start && value.len() == 19)
+    let number = std::str::from_utf8(value).ok()?.parse().ok()?;
+    (value.len() == 19 && (SEEDS.start..SEEDS.end + MOST_BUMPS).contains(&number)).then_some(number)
 }
 
 /// A hash of a fence's value, which is quicker to get than its number.

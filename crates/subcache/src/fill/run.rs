@@ -121,8 +121,8 @@ impl<V: 'static> Typed<V> {
         let plane = &self.plane;
         let patience = wants.iter().map(|want| want.target.load_wait).min().unwrap_or_default();
         let deadline = Instant::now() + patience;
-        let claim = self.claim(wants, began, patience).await;
-        self.lease(wants, deadline).await;
+        let (claim, waits) = self.claim(wants, began, patience).await;
+        self.lease(wants, deadline, waits).await;
         for want in wants.iter_mut().filter(|want| want.lease.is_some()) {
             want.need = Need::Value;
         }
@@ -164,14 +164,20 @@ impl<V: 'static> Typed<V> {
     }
 
     /// Waits for loads of the same keys in this process, then becomes the one to load the rest.
-    async fn claim(&self, wants: &mut [Want<V>], began: u64, patience: Duration) -> Claim<'_> {
+    /// Also returns how many loads it waited for.
+    async fn claim(
+        &self,
+        wants: &mut [Want<V>],
+        began: u64,
+        patience: Duration,
+    ) -> (Claim<'_>, usize) {
         let mut awaited: Vec<Option<Seat>> = Vec::new();
         for waits in 0.. {
             let keys: Vec<_> =
                 wants.iter().map(|w| w.is_missing().then(|| w.target.entry())).collect();
             let is_impatient = waits == FRUITLESS_LOADS || patience.is_zero();
             awaited = match self.plane.client.flights.claim(&keys, &awaited, is_impatient) {
-                Ok(claim) => return claim,
+                Ok(claim) => return (claim, waits),
                 Err(blockers) => blockers,
             };
             let landed = join_all(awaited.iter().flatten().map(Seat::landed));
@@ -189,9 +195,9 @@ impl<V: 'static> Typed<V> {
     }
 
     /// Takes the leases, waiting for other processes until `deadline`.
-    async fn lease(&self, wants: &mut [Want<V>], deadline: Instant) {
+    async fn lease(&self, wants: &mut [Want<V>], deadline: Instant, waits: usize) {
         let (plane, client) = (&self.plane, &self.plane.client);
-        let (mut pause, mut holder, mut holders) = (FIRST_POLL, None, 0);
+        let (mut pause, mut holder, mut holders) = (FIRST_POLL, None, waits);
         loop {
             let mut leased =
                 wants.iter().filter_map(|w| w.seen.as_ref().filter(|_| w.is_missing()));

@@ -1,0 +1,109 @@
+//! The `subcache` command, for the operator who must revoke or explain something now.
+
+mod arguments;
+mod entries;
+mod output;
+mod overview;
+
+use std::io::{ErrorKind, IsTerminal, Write, stderr, stdout};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::Parser;
+use keyspace_core::Rest;
+use serde_json::json;
+use subcache::{Client, ClientOptions, Family, Resource};
+
+use crate::arguments::{Arguments, Command, Global, parse_auth};
+use crate::output::{Report, Status, escape};
+
+fn main() -> ExitCode {
+    let Arguments { command, global } = Arguments::parse();
+    let run = || {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let report = runtime.block_on(run(command, &global));
+        // A name lookup that outlasted the timeout must not hold up the exit.
+        runtime.shutdown_background();
+        print(report?, global.json)
+    };
+    let status = run().unwrap_or_else(|error| {
+        // A cache error's text already holds its causes.
+        let message =
+            if error.is::<subcache::Error>() { error.to_string() } else { format!("{error:#}") };
+        let line = if global.json {
+            json!({ "error": message }).to_string()
+        } else {
+            format!("error: {message}")
+        };
+        eprintln!("{}", escape(&line));
+        Status::Failure
+    });
+    ExitCode::from(status as u8)
+}
+
+fn print(report: Report, as_json: bool) -> Result<Status> {
+    let (mut out, lines) =
+        (stdout().lock(), if as_json { vec![report.json] } else { report.lines });
+    let is_terminal = out.is_terminal();
+    let mut lines = lines.into_iter().map(|line| if is_terminal { escape(&line) } else { line });
+    match lines.try_for_each(|line| writeln!(out, "{line}")) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error).context("cannot print"),
+        _ => Ok(report.status),
+    }
+}
+
+async fn run(command: Command, global: &Global) -> Result<Report> {
+    let keyspace = global.keyspace()?;
+    // No default: revoking on the wrong server would report success.
+    let client = || -> Result<Client> {
+        let store =
+            backend_any::connect(global.url.as_ref().context("give --url or set SUBCACHE_URL")?)?;
+        Ok(Client::with_options(
+            store,
+            keyspace.clone(),
+            ClientOptions::new().timeout(global.timeout),
+        ))
+    };
+    let key_report = |key: String| Report::line(&key, json!({ "key": key }));
+    match command {
+        Command::Key { family, segments, tenant } => {
+            let segments: Vec<_> = segments.iter().map(String::as_str).collect();
+            Ok(key_report(keyspace.key(&family, tenant.as_ref(), &segments)?))
+        }
+        Command::CacheKey { resource, auth, tenant } => {
+            let rest = Rest::Response(&Resource::new(&resource)?, &parse_auth(&auth)?);
+            Ok(key_report(keyspace.entry_key(&Family::CACHE, tenant.as_ref(), rest)?))
+        }
+        Command::Pattern(narrowing) => {
+            let pattern = keyspace.pattern(narrowing.scope(&narrowing.resource()?));
+            let pattern = pattern
+                .context("no pattern is exact for a tenant across families; add --family")?;
+            Ok(Report::line(&pattern, json!({ "pattern": pattern })))
+        }
+        Command::Get(entry) => entries::get(&client()?, &entry).await,
+        Command::Explain(entry) => entries::explain(&client()?, &entry).await,
+        Command::Invalidate(entry) => entries::invalidate(&client()?, &entry).await,
+        Command::Set { plane, key, value, ttl, subjects, schema } => {
+            let plane = entries::open(
+                &client()?,
+                &plane,
+                subcache::Options::new().ttl(ttl).schema(schema),
+            )?;
+            entries::set(&plane, &key, value, &subjects).await
+        }
+        Command::Bump { family, subject } => entries::bump(&client()?, family, &subject).await,
+        Command::Clear(scope) => {
+            let narrowing = scope.narrowing()?;
+            client()?.clear(narrowing.scope(&narrowing.resource()?)).await?;
+            Ok(Report::line("cleared", json!({ "cleared": true })))
+        }
+        Command::Purge { scope, dry_run } => {
+            let narrowing = scope.narrowing()?;
+            let resource = narrowing.resource()?;
+            overview::purge(&client()?, narrowing.scope(&resource), dry_run, stderr().is_terminal())
+                .await
+        }
+        Command::Stats => overview::stats(&client()?).await,
+        Command::Doctor => Ok(overview::doctor(&client()?).await),
+    }
+}

@@ -1,0 +1,9 @@
+//! A random workload and a checker of the promises, run over simulated and real stores.
+
+pub mod chaos;
+mod checker;
+mod model;
+pub mod simulation;
+mod workload;
+
+pub use checker::Tally;

@@ -1,0 +1,317 @@
+//! A caller that runs every operation at random and reports to the checker.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use fastrand::Rng;
+use subcache::{Client, Error, Generation, Group, Key, Loaded, Options, SubCache, Subject};
+use tokio::time::{sleep, timeout};
+
+use crate::checker::{Checker, Origin, Read};
+use crate::model::{Cover, FAMILIES, SUBJECTS, Slot, TENANTS};
+
+const NEAR_BOUND: Duration = Duration::from_millis(40);
+
+#[derive(Clone, Copy, Debug)]
+enum Operation {
+    Get,
+    GetMany,
+    Load,
+    LoadOwned,
+    LoadMany,
+    Set,
+    SetMany,
+    Invalidate,
+    InvalidateMany,
+    InvalidateGroup,
+    Bump,
+    Clear,
+    Purge,
+    Generation,
+    Epoch,
+}
+
+const WEIGHTS: [(Operation, usize); 15] = {
+    use Operation::*;
+    [
+        (Get, 24),
+        (GetMany, 4),
+        (Load, 22),
+        (LoadOwned, 6),
+        (LoadMany, 4),
+        (Set, 5),
+        (SetMany, 1),
+        (Invalidate, 7),
+        (InvalidateMany, 1),
+        (InvalidateGroup, 2),
+        (Bump, 11),
+        (Clear, 5),
+        (Purge, 1),
+        (Generation, 4),
+        (Epoch, 1),
+    ]
+};
+
+/// One process: a client and its planes.
+pub(crate) struct Process {
+    id: usize,
+    pub(crate) client: Client,
+    planes: [SubCache<usize>; 3],
+    near_bound: Option<Duration>,
+    checker: Arc<Checker>,
+}
+
+/// What a value will be tied to, and whether that is known before it loads.
+#[derive(Clone, Copy, Debug)]
+struct Plan {
+    origin: Origin,
+    slot: Slot,
+    learns_subject: bool,
+}
+
+/// Settles a `set` however it ends.
+struct Setting<'a> {
+    checker: &'a Checker,
+    value: usize,
+    is_done: bool,
+}
+
+impl Drop for Setting<'_> {
+    fn drop(&mut self) {
+        self.checker.settle(self.value, !self.is_done);
+    }
+}
+
+impl Process {
+    /// Each plane gets a random set of options.
+    pub(crate) fn new(
+        id: usize,
+        client: Client,
+        checker: Arc<Checker>,
+        random: &mut Rng,
+    ) -> Arc<Self> {
+        let millis = Duration::from_millis;
+        let near_bound = (random.u8(..6) == 0).then_some(NEAR_BOUND);
+        let planes = FAMILIES.each_ref().map(|family| {
+            let mut options = Options::new().lease(millis(45)).load_wait(millis(60));
+            if random.u8(..4) > 0 {
+                options = options.ttl(millis([60, 400, 5000][random.usize(..3)]));
+            }
+            if random.bool() {
+                options =
+                    options.ttl_jitter(0.2).refresh_ahead(millis(200)).stale_if_error(millis(500));
+            }
+            if let Some(bound) = near_bound {
+                options = options.near_cache(bound, 1 << 16);
+            }
+            client.plane(family.clone(), options).expect("valid options")
+        });
+        Arc::new(Self { id, client, planes, near_bound, checker })
+    }
+
+    pub(crate) fn plane(&self, slot: Slot) -> SubCache<usize> {
+        let plane = &self.planes[slot.family];
+        let narrowed = slot.tenant.map(|tenant| plane.tenant(TENANTS[tenant].as_str()));
+        narrowed.map_or_else(|| plane.clone(), |plane| plane.expect("a valid name"))
+    }
+
+    fn subject(&self, subject: usize) -> Subject {
+        self.planes[0].subject(&subject.to_string()).expect("a short id")
+    }
+
+    fn group(&self, slot: Slot) -> Group {
+        self.plane(slot).group("group").expect("a short name")
+    }
+
+    fn key(&self, plan: Plan) -> Key<'static> {
+        let mut key = plan.slot.key();
+        if let Some(subject) = plan.origin.subject.filter(|_| !plan.learns_subject) {
+            key = key.subject(self.subject(subject));
+        }
+        if plan.origin.is_grouped { key.group(self.group(plan.slot)) } else { key }
+    }
+
+    fn begin_read(&self, slot: Option<Slot>) -> Read {
+        let near_bound = self.near_bound.filter(|_| slot.is_some());
+        Read { began: self.checker.tick(), slot, client: self.id, near_bound }
+    }
+
+    /// Runs one random operation on one of `slots`, and sometimes cancels it.
+    pub(crate) async fn step(self: &Arc<Self>, slots: &[Slot], random: &mut Rng) {
+        let mut draw = random.usize(..WEIGHTS.iter().map(|(_, weight)| weight).sum::<usize>());
+        let is_drawn =
+            |(_, weight): &&(_, usize)| draw.checked_sub(*weight).map(|d| draw = d).is_none();
+        let (operation, _) = *WEIGHTS.iter().find(is_drawn).expect("the draw is below the sum");
+        let slot = slots[random.usize(..slots.len())];
+        let patience =
+            Duration::from_millis(if random.u8(..16) == 0 { random.u64(..12) } else { 60_000 });
+
+        self.checker.trace(format_args!("client {} begins {operation:?} of {slot:?}", self.id));
+        let result = timeout(patience, self.run(operation, slot, random)).await;
+        self.checker.trace(format_args!("client {} ends {operation:?}: {result:?}", self.id));
+        if result.is_err() && patience > Duration::from_secs(1) {
+            self.checker.fail(format!("{operation:?} did not end"));
+        }
+        let mut tally = self.checker.tally.lock();
+        tally.operations += 1;
+        tally.errors += u64::from(matches!(result, Ok(Err(_))));
+    }
+
+    async fn run(
+        self: &Arc<Self>,
+        operation: Operation,
+        slot: Slot,
+        random: &mut Rng,
+    ) -> Result<(), Error> {
+        let plane = self.plane(slot);
+        let slots = match operation {
+            Operation::GetMany
+            | Operation::LoadMany
+            | Operation::SetMany
+            | Operation::InvalidateMany => {
+                vec![slot, slot.sibling()]
+            }
+            _ => vec![slot],
+        };
+        let may_learn = !matches!(operation, Operation::Set | Operation::SetMany);
+        let plan = |slot: &Slot| {
+            let subject = random.usize(..=SUBJECTS).checked_sub(1);
+            let origin = Origin { slot: Some(*slot), subject, is_grouped: random.u8(..8) == 0 };
+            Plan { origin, slot: *slot, learns_subject: may_learn && random.u8(..4) > 0 }
+        };
+        let plans: Vec<_> = slots.iter().map(plan).collect();
+        let read = self.begin_read(Some(slot));
+        let invalidated = |cover| self.checker.invalidated(cover, read.began, self.id);
+        let observe = |values: Vec<Option<usize>>| {
+            for (slot, value) in slots.iter().zip(values) {
+                value.inspect(|value| {
+                    self.checker.observe(Read { slot: Some(*slot), ..read }, *value)
+                });
+            }
+        };
+        let (process, first, dice) = (self.clone(), plans[0], random.fork());
+        let load_one =
+            move || async move { Ok::<_, ()>(process.load(vec![first], dice).await?.remove(0)) };
+        match operation {
+            Operation::Get => observe(vec![plane.get(slot.key()).await?]),
+            Operation::GetMany => {
+                observe(plane.get_many(slots.iter().map(|s| s.key()).collect::<Vec<_>>()).await?)
+            }
+            Operation::Load => {
+                observe(vec![plane.get_or_load(self.key(first), load_one).await.ok()])
+            }
+            Operation::LoadOwned => {
+                observe(vec![plane.get_or_load_owned(self.key(first), load_one).await.ok()])
+            }
+            Operation::LoadMany => {
+                let keys: Vec<_> =
+                    plans.iter().map(|plan| Planned(*plan, self.key(*plan))).collect();
+                let load = |missing: Vec<Planned>| {
+                    self.load(missing.iter().map(|p| p.0).collect(), random.fork())
+                };
+                observe(
+                    plane
+                        .get_many_or_load(keys, load)
+                        .await
+                        .into_iter()
+                        .flatten()
+                        .map(Some)
+                        .collect(),
+                );
+            }
+            Operation::Set | Operation::SetMany => {
+                self.set(&plane, &plans).await?;
+                slots.iter().for_each(|slot| invalidated(Cover::Key(*slot)));
+            }
+            Operation::Invalidate | Operation::InvalidateMany => {
+                plane.invalidate_many(slots.iter().map(|s| s.key()).collect::<Vec<_>>()).await?;
+                slots.iter().for_each(|slot| invalidated(Cover::Key(*slot)));
+            }
+            Operation::InvalidateGroup => {
+                plane.invalidate_group(&self.group(slot)).await?;
+                invalidated(Cover::Group(slot.family, slot.tenant));
+            }
+            Operation::Bump => {
+                let subject = random.usize(..SUBJECTS);
+                plane.bump_generation(&self.subject(subject)).await?;
+                invalidated(Cover::Subject(subject));
+            }
+            Operation::Clear | Operation::Purge => {
+                let cover = random.choice(slot.scopes()).expect("every slot has scopes");
+                let scope = cover.scope().expect("it is a scope");
+                match operation {
+                    Operation::Clear => self.client.clear(scope).await?,
+                    _ => drop(self.client.purge(scope).await?),
+                }
+                invalidated(cover);
+            }
+            Operation::Generation => self.hold_generation(&plane, random).await?,
+            Operation::Epoch => {
+                let mark = plane.touch_epoch(None).await?;
+                plane.fresh_since_epoch(mark).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn load(&self, plans: Vec<Plan>, mut random: Rng) -> Result<Vec<Loaded<usize>>, ()> {
+        let loaded = plans.iter().map(|plan| {
+            let value = self.checker.new_value(plan.origin);
+            self.checker.settle(value, false);
+            self.checker.trace(format_args!("client {} loads value {value}: {plan:?}", self.id));
+            let loaded = match plan.origin.subject.filter(|_| plan.learns_subject) {
+                Some(subject) => Loaded::new(value).subject(self.subject(subject)),
+                None => Loaded::new(value),
+            };
+            if random.u8(..16) == 0 { loaded.uncached() } else { loaded }
+        });
+        let loaded = loaded.collect();
+        let longest = if random.u8(..10) == 0 { 120 } else { 10 };
+        sleep(Duration::from_millis(random.u64(..longest))).await;
+        if random.u8(..10) == 0 { Err(()) } else { Ok(loaded) }
+    }
+
+    async fn set(&self, plane: &SubCache<usize>, plans: &[Plan]) -> Result<(), Error> {
+        let begin = |plan: &Plan| {
+            let value = self.checker.new_value(plan.origin);
+            self.checker.trace(format_args!("client {} sets value {value}: {plan:?}", self.id));
+            Setting { checker: &self.checker, value, is_done: false }
+        };
+        let mut settings: Vec<_> = plans.iter().map(begin).collect();
+        let entries: Vec<_> =
+            plans.iter().zip(&settings).map(|(p, s)| (self.key(*p), &s.value)).collect();
+        plane.set_many(entries).await?;
+        settings.iter_mut().for_each(|setting| setting.is_done = true);
+        Ok(())
+    }
+
+    /// A generation that is still current counts as a read of it.
+    async fn hold_generation(
+        &self,
+        plane: &SubCache<usize>,
+        random: &mut Rng,
+    ) -> Result<(), Error> {
+        let id = random.usize(..SUBJECTS);
+        let subject = self.subject(id);
+        let generation: Generation = plane.generation(&subject).await?;
+        let value =
+            self.checker.new_value(Origin { slot: None, subject: Some(id), is_grouped: false });
+        self.checker.settle(value, false);
+        sleep(Duration::from_millis(random.u64(..20))).await;
+        let read = self.begin_read(None);
+        if plane.generation_current(&subject, generation).await? {
+            self.checker.observe(read, value);
+        }
+        Ok(())
+    }
+}
+
+/// A key that remembers its plan, for the batch loader.
+#[derive(Clone)]
+struct Planned(Plan, Key<'static>);
+
+impl From<Planned> for Key<'static> {
+    fn from(planned: Planned) -> Self {
+        planned.1
+    }
+}

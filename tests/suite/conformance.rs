@@ -1,0 +1,64 @@
+//! The public conformance suite, on every store and every way of reaching one.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use subcache::{Store, store_conformance};
+use xtask::{Deployment, Server, Topology};
+
+use crate::support::tls::{Certificates, open_directory};
+
+type Setup = (Arc<dyn Store>, Box<dyn Any>);
+
+fn at(url: &str, keep: impl Any) -> Setup {
+    (backend_any::connect(url).unwrap(), Box::new(keep))
+}
+
+fn deployed(topology: Topology) -> Setup {
+    let deployment = Deployment::start(topology, &[]).unwrap();
+    at(&deployment.url.clone(), deployment)
+}
+
+macro_rules! suites {
+    ($($name:ident => $setup:expr,)*) => {$(
+        mod $name {
+            use super::*;
+            store_conformance!(async { $setup });
+        }
+    )*};
+}
+
+suites! {
+    memory => at("memory://", ()),
+    redis => deployed(Topology::Redis),
+    sentinel => deployed(Topology::Sentinel),
+    cluster => deployed(Topology::ReplicatedCluster),
+    memcached => deployed(Topology::Memcached(1)),
+    memcached3 => deployed(Topology::Memcached(3)),
+    redis_tls => {
+        let files = Certificates::new();
+        let (server, port) = files.redis(&[]);
+        at(&format!("rediss://127.0.0.1:{}?{}", port.number, files.query()), (server, port, files))
+    },
+    redis_acl_and_database => {
+        let server = Server::redis(&[]).unwrap();
+        server.command::<()>("ACL SETUSER app on >secret ~parse-stack:* +@all -@dangerous").unwrap();
+        at(&format!("redis://app:secret@{}/3?protocol=resp3", server.address()), server)
+    },
+    redis_unix => {
+        let server = Server::redis(&["--unixsocket", "socket"]).unwrap();
+        server.command::<()>("PING").unwrap();
+        at(&format!("redis+unix://{}/socket?db=1", server.directory().display()), server)
+    },
+    memcached_tls => {
+        let files = Certificates::new();
+        let server = files.memcached();
+        at(&format!("memcached+tls://{}?{}", server.address(), files.query()), (server, files))
+    },
+    memcached_unix => {
+        let directory = open_directory();
+        let socket = directory.path().join("socket");
+        let server = Server::memcached_at(&socket).unwrap();
+        at(&format!("memcached+unix://{}", socket.display()), (server, directory))
+    },
+}

@@ -1,0 +1,31 @@
+//! Short runs of the simulation and of the chaos test.
+
+use std::time::Duration;
+
+use subcache_tests::{Tally, chaos, simulation};
+use xtask::Topology;
+
+#[test]
+fn simulated_faults_break_no_promise() {
+    let mut total = Tally::default();
+    for seed in 0..2000 {
+        total += simulation::run(seed, false)
+            .unwrap_or_else(|violation| panic!("seed {seed}: {violation}"));
+    }
+    assert!(total.hits > 10_000 && total.faults > 10_000 && total.errors > 1000, "{total}");
+}
+
+#[test]
+fn a_seed_fixes_its_run() {
+    for seed in 0..100 {
+        assert_eq!(simulation::run(seed, false), simulation::run(seed, false), "seed {seed}");
+    }
+}
+
+#[tokio::test]
+async fn real_faults_break_no_promise() {
+    for topology in [Topology::Redis, Topology::Memcached(3)] {
+        let report = chaos::run(topology, Duration::from_secs(5)).await.unwrap();
+        assert!(report.is_clean(), "{report:?}");
+    }
+}

@@ -1,0 +1,319 @@
+//! Loads that race with invalidations, with each other and with failure.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use futures_util::future::join_all;
+use subcache::{Auth, Family, Key, LoadError, Loaded, Miss, Resource, Scope, Tenant};
+use tokio::task::{JoinHandle, yield_now};
+use tokio::time::{sleep, timeout};
+
+use crate::support::gate::Gate;
+use crate::support::{
+    Expect, MINUTE, Plane, World, eventually, millis, on_every_store, options, roles,
+};
+
+on_every_store!(
+    a_load_that_was_invalidated_is_never_served,
+    a_refresh_that_was_invalidated_is_never_served,
+    many_callers_cause_one_load,
+    waiters_outlive_a_loader_that_dies,
+    a_busy_keyspace_cannot_starve_a_load,
+    a_slow_load_is_still_cached,
+    a_batch_loads_only_what_is_missing,
+    overlapping_batches_load_each_key_once,
+    a_loader_chooses_its_ttl_or_declines,
+);
+
+/// Starts a load of "v1" that waits at the gate, and may then name a subject.
+fn blocked_load(
+    plane: &Plane,
+    key: Key<'static>,
+    learns: Option<&'static str>,
+    gate: &Gate,
+) -> JoinHandle<String> {
+    let (plane, gate) = (plane.clone(), gate.clone());
+    tokio::spawn(async move {
+        let subject = learns.map(|id| plane.subject(id).unwrap());
+        let loader = || async move {
+            gate.pass().await;
+            Ok::<_, ()>(subject.into_iter().fold(Loaded::new("v1".to_owned()), Loaded::subject))
+        };
+        plane.get_or_load_owned(key, loader).await.unwrap()
+    })
+}
+
+const WAYS: [&str; 10] =
+    ["key", "set", "all", "family", "tenant", "plane", "resource", "group", "known", "learned"];
+
+fn key_for(way: &'static str, plane: &Plane) -> (Key<'static>, Option<&'static str>) {
+    let key = Key::response(way, Auth::Anonymous).unwrap();
+    match way {
+        "known" => (plane.tied(key, way), None),
+        "group" => (key.group(plane.group(way).unwrap()), None),
+        _ => (key, (way == "learned").then_some(way)),
+    }
+}
+
+async fn invalidate(way: &'static str, plane: &Plane) {
+    let (client, acme) = (plane.client(), Tenant::new("acme").unwrap());
+    match way {
+        "key" => plane.invalidate(key_for(way, plane).0).await,
+        "set" => plane.set(key_for(way, plane).0, &"v2".into()).await,
+        "all" => client.clear(Scope::All).await,
+        "family" => client.clear(Scope::Family(&Family::CACHE)).await,
+        "tenant" => client.clear(Scope::Tenant(&acme)).await,
+        "plane" => plane.clear().await,
+        "resource" => {
+            client.clear(Scope::Resource(Some(&acme), &Resource::new(way).unwrap())).await
+        }
+        "group" => plane.invalidate_group(&plane.group(way).unwrap()).await,
+        _ => plane.bump_generation(&plane.subject(way).unwrap()).await.map(drop),
+    }
+    .unwrap();
+}
+
+fn responses(world: &World, options: subcache::Options<String>) -> Plane {
+    world.client().plane(Family::CACHE, options).unwrap().tenant("acme").unwrap()
+}
+
+/// L1
+async fn a_load_that_was_invalidated_is_never_served(world: World) {
+    let (a, b) = (responses(&world, options()), responses(&world, options()));
+    for way in WAYS {
+        let ((key, learns), gate) = (key_for(way, &a), Gate::default());
+        let first = blocked_load(&a, key.clone(), learns, &gate);
+        gate.reached().await;
+        invalidate(way, &b).await;
+        let (second, ()) = tokio::join!(a.load(key.clone(), "v2"), async {
+            sleep(millis(30)).await;
+            gate.open();
+        });
+        assert_eq!((first.await.unwrap(), second), ("v1".into(), "v2".into()), "{way}");
+        assert_eq!(
+            (a.value(key.clone()).await, b.value(key).await),
+            ("v2".into(), "v2".into()),
+            "{way}"
+        );
+    }
+}
+
+/// L1, for a refresh in the background.
+async fn a_refresh_that_was_invalidated_is_never_served(world: World) {
+    let refreshing = || options().ttl(millis(6000)).refresh_ahead(MINUTE);
+    let races = WAYS.map(|way| {
+        let keyspace = world.keyspace.clone().with_namespace(way).unwrap();
+        let plane =
+            || world.client_of(keyspace.clone()).plane(Family::CACHE, refreshing()).unwrap();
+        (way, plane().tenant("acme").unwrap(), plane().tenant("acme").unwrap())
+    });
+    for (way, a, _) in &races {
+        a.put(key_for(way, a).0, "v0").await;
+    }
+    world.pass(millis(3100)).await;
+    join_all(races.map(|(way, a, b)| async move {
+        let ((key, learns), gate) = (key_for(way, &a), Gate::default());
+        assert_eq!(blocked_load(&a, key.clone(), learns, &gate).await.unwrap(), "v0");
+        gate.reached().await;
+        assert_eq!(b.load(key.clone(), "not loaded").await, "v0", "the lease carries the entry");
+        invalidate(way, &b).await;
+        gate.open();
+        sleep(millis(200)).await;
+        // The old entry has no tie to a learned subject, so only the refreshed one must die.
+        assert_ne!(b.get(key.clone()).await.unwrap().as_deref(), Some("v1"), "{way}");
+        assert!(way == "learned" || a.load(key, "v2").await == "v2", "{way}");
+    }))
+    .await;
+}
+
+/// L2
+async fn many_callers_cause_one_load(world: World) {
+    let patient =
+        || world.client().plane(Family::ROLE, options().load_wait(MINUTE).lease(MINUTE)).unwrap();
+    let planes: Vec<Plane> = (0..4).map(|_| patient()).collect();
+    let (loads, gate) = (AtomicUsize::new(0), Gate::default());
+    let callers = join_all((0..1000).map(|caller| {
+        planes[caller % 4].get_or_load("k", || async {
+            loads.fetch_add(1, SeqCst);
+            gate.pass().await;
+            Ok::<_, ()>("v".to_owned())
+        })
+    }));
+    let (values, ()) = tokio::join!(callers, async {
+        gate.reached().await;
+        for plane in &planes {
+            assert_eq!(plane.load("another key", "w").await, "w");
+        }
+        gate.open();
+    });
+    assert!(values.into_iter().all(|value| value.unwrap() == "v"));
+    assert_eq!(loads.into_inner(), 1);
+}
+
+/// L3
+async fn waiters_outlive_a_loader_that_dies(world: World) {
+    // Only a dead process should cost a lease's time, so only it gets a short one.
+    let plane = |lease| {
+        world.client().plane(Family::ROLE, options().lease(lease).load_wait(MINUTE)).unwrap()
+    };
+    let (a, b): (Plane, Plane) = (plane(MINUTE), plane(MINUTE));
+    for death in ["fails", "panics", "is cancelled"] {
+        let gate = Gate::default();
+        let (loading, held) = (a.clone(), gate.clone());
+        let leader = tokio::spawn(async move {
+            let loader = || async {
+                held.pass().await;
+                assert_ne!(death, "panics", "on purpose");
+                Err::<String, _>("the database is down")
+            };
+            loading.get_or_load(death, loader).await
+        });
+        gate.reached().await;
+        let waiters = async { tokio::join!(a.load(death, "v"), b.load(death, "v")) };
+        let (values, ()) = tokio::join!(timeout(MINUTE / 2, waiters), async {
+            sleep(millis(30)).await;
+            if death == "is cancelled" { leader.abort() } else { gate.open() }
+        });
+        assert_eq!(values.unwrap(), ("v".into(), "v".into()), "{death}");
+        let ended = leader.await;
+        assert_eq!(
+            matches!(ended, Ok(Err(LoadError::Loader("the database is down")))),
+            death == "fails"
+        );
+    }
+
+    let (dying, gate) = (plane(millis(300)), Gate::default());
+    let mut load = Box::pin(dying.get_or_load("dies", || async {
+        gate.pass().await;
+        Ok::<_, ()>("never".to_owned())
+    }));
+    tokio::select! { _ = &mut load => unreachable!(), () = gate.reached() => std::mem::forget(load) }
+    world.pass(millis(301)).await;
+    assert_eq!(timeout(MINUTE / 2, b.load("dies", "v")).await.unwrap(), "v");
+    assert_eq!(a.value("dies").await, "v");
+}
+
+/// L4
+async fn a_busy_keyspace_cannot_starve_a_load(world: World) {
+    let (a, b) = (roles(&world.client()), roles(&world.client()));
+    let bumps = Arc::new(AtomicUsize::new(0));
+    let counted = bumps.clone();
+    let bumping = tokio::spawn(async move {
+        for n in 0..1_000_000 {
+            b.bump(&format!("other {}", n % 50)).await;
+            counted.fetch_add(1, SeqCst);
+        }
+    });
+    let loader = || async {
+        let before = bumps.load(SeqCst);
+        while bumps.load(SeqCst) < before + 5 {
+            yield_now().await;
+        }
+        Ok::<_, ()>(Loaded::new("v".to_owned()).subject(a.subject("u1").unwrap()))
+    };
+    assert_eq!(a.get_or_load("k", loader).await.unwrap(), "v");
+    assert!(!a.has("k").await, "a bump came during the load");
+    roles(&world.client()).get_or_load("k", loader).await.unwrap();
+    assert!(a.has("k").await);
+    bumping.abort();
+    a.bump("u1").await;
+    assert!(!a.has("k").await);
+}
+
+/// L5
+async fn a_slow_load_is_still_cached(world: World) {
+    let plane = || world.client().plane(Family::ROLE, options().lease(millis(900))).unwrap();
+    let (a, b, gate): (Plane, Plane, _) = (plane(), plane(), Gate::default());
+    let loads = ["kept", "invalidated"].map(|key| blocked_load(&a, key.into(), None, &gate));
+    let is_loading = async |key| b.explain(key).await.unwrap().outcome == Err(Miss::Loading);
+    eventually("both load", async || is_loading("kept").await && is_loading("invalidated").await)
+        .await;
+    b.invalidate("invalidated").await.unwrap();
+    for _ in 0..30 {
+        world.pass(millis(100)).await;
+        sleep(millis(if world.deployment.is_none() { 100 } else { 0 })).await;
+    }
+    gate.open();
+    join_all(loads).await;
+    assert_eq!((b.has("kept").await, b.has("invalidated").await), (true, false));
+}
+
+async fn a_batch_loads_only_what_is_missing(world: World) {
+    let plane = roles(&world.client());
+    plane.put("b", "cached").await;
+    let values = plane.get_many_or_load(["a", "b", "c", "a"], |missing| async move {
+        assert_eq!(missing, ["a", "c"]);
+        Ok::<_, ()>(missing.iter().map(|key| key.to_uppercase()).collect::<Vec<_>>())
+    });
+    assert_eq!(values.await.unwrap(), ["A", "cached", "C", "A"]);
+    let never = |_| async { Err::<Vec<String>, _>("nothing is missing") };
+    assert_eq!(plane.get_many_or_load(["c", "b"], never).await.unwrap(), ["C", "cached"]);
+
+    let too_few =
+        plane.get_many_or_load(["x", "y"], |_| async { Ok::<_, String>(vec![String::new()]) });
+    assert_eq!(too_few.await.unwrap_err().to_string(), "the loader returned 1 values for 2 keys");
+    assert_eq!(plane.size().await.unwrap(), 3);
+}
+
+async fn overlapping_batches_load_each_key_once(world: World) {
+    let loaded = AtomicUsize::new(0);
+    let batches = [["a", "b", "c"], ["c", "b", "a"]].map(|keys| {
+        let plane: Plane = world.client().plane(Family::ROLE, options().load_wait(MINUTE)).unwrap();
+        let loaded = &loaded;
+        async move {
+            let loader = |missing: Vec<&'static str>| async move {
+                loaded.fetch_add(missing.len(), SeqCst);
+                sleep(millis(50)).await;
+                Ok::<_, ()>(missing.into_iter().map(String::from).collect::<Vec<_>>())
+            };
+            assert_eq!(plane.get_many_or_load(keys, loader).await.unwrap(), keys);
+        }
+    });
+    timeout(MINUTE / 2, join_all(batches)).await.unwrap();
+    assert_eq!(loaded.into_inner(), 3);
+}
+
+async fn a_loader_chooses_its_ttl_or_declines(world: World) {
+    let plane = world
+        .client()
+        .plane(Family::ROLE, subcache::Options::<Option<u8>>::new().ttl(MINUTE))
+        .unwrap();
+    let load = async |key, loaded: Loaded<Option<u8>>| {
+        plane.get_or_load(key, || async { Ok::<_, ()>(loaded) }).await.unwrap()
+    };
+    assert_eq!(load("declined", Loaded::new(Some(1)).uncached()).await, Some(1));
+    assert_eq!(plane.size().await.unwrap(), 0);
+
+    load("long", Loaded::new(Some(1)).ttl(MINUTE * 9)).await;
+    assert!(plane.explain("long").await.unwrap().deadline.unwrap() <= world.now() + MINUTE);
+    load("not found", Loaded::new(None).ttl(millis(1500))).await;
+    assert_eq!(load("not found", Some(2).into()).await, None);
+    world.pass(millis(1500)).await;
+    assert_eq!(load("not found", Some(2).into()).await, Some(2));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hung_loader_holds_others_up_for_one_wait_and_one_more_load() {
+    let plane = roles(&World::start(crate::support::Backend::memory()).client());
+    let gate = Gate::default();
+    let _hung = blocked_load(&plane, "k".into(), None, &gate);
+    gate.reached().await;
+    let loader = || async {
+        sleep(millis(100)).await;
+        Ok::<_, ()>("v".to_owned())
+    };
+    let waiters = join_all((0..100).map(|_| plane.get_or_load("k", loader)));
+    assert!(timeout(millis(5200), waiters).await.unwrap().iter().all(Result::is_ok));
+    assert_eq!(plane.stats().loads, 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn callers_of_a_failing_loader_do_not_queue_up() {
+    let plane = roles(&World::start(crate::support::Backend::memory()).client());
+    let loader = || async {
+        sleep(millis(100)).await;
+        Err::<String, _>("down")
+    };
+    let callers = join_all((0..100).map(|_| plane.get_or_load("k", loader)));
+    assert!(timeout(millis(600), callers).await.unwrap().iter().all(Result::is_err));
+}

@@ -1,0 +1,132 @@
+use anyhow::{Context, Result};
+
+use super::{Port, Program, Server, wait_until};
+
+/// A way in which servers are deployed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Topology {
+    /// One Redis server.
+    Redis,
+    /// A primary, its replica and three sentinels. The service is named `main`.
+    Sentinel,
+    /// Three cluster primaries.
+    Cluster,
+    /// Three cluster primaries, followed by a replica of each.
+    ReplicatedCluster,
+    /// This many memcached servers.
+    Memcached(usize),
+}
+
+/// Running servers and the store URL that reaches them.
+#[derive(Debug)]
+pub struct Deployment {
+    /// The servers that hold data.
+    pub servers: Vec<Server>,
+    /// The sentinels, if any.
+    pub sentinels: Vec<Server>,
+    /// The store URL.
+    pub url: String,
+    _bus_ports: Vec<Port>,
+}
+
+fn hosts(servers: &[Server]) -> String {
+    servers.iter().map(Server::address).collect::<Vec<_>>().join(",")
+}
+
+impl Deployment {
+    /// Starts the servers, each with the further command-line `settings`.
+    pub fn start(topology: Topology, settings: &[&str]) -> Result<Self> {
+        let (mut sentinels, mut bus_ports) = (Vec::new(), Vec::new());
+        let servers = match topology {
+            Topology::Redis => vec![Server::redis(settings)?],
+            Topology::Sentinel => {
+                let servers = vec![Server::redis(settings)?, Server::redis(settings)?];
+                sentinels = watch(&servers[0], &servers[1])?;
+                servers
+            }
+            Topology::Cluster => cluster(3, settings, &mut bus_ports)?,
+            Topology::ReplicatedCluster => cluster(6, settings, &mut bus_ports)?,
+            Topology::Memcached(count) => {
+                (0..count).map(|_| Server::memcached(settings)).collect::<Result<_>>()?
+            }
+        };
+        let url = match topology {
+            Topology::Redis => format!("redis://{}", hosts(&servers)),
+            Topology::Sentinel => format!("redis+sentinel://{}/main", hosts(&sentinels)),
+            Topology::Cluster | Topology::ReplicatedCluster => {
+                format!("redis+cluster://{}", hosts(&servers))
+            }
+            Topology::Memcached(_) => format!("memcached://{}", hosts(&servers)),
+        };
+        Ok(Self { servers, sentinels, url, _bus_ports: bus_ports })
+    }
+
+    /// Has Sentinel promote the replica while the primary lives.
+    pub fn fail_over(&self) -> Result<()> {
+        let sentinel = self.sentinels.first().context("there are no sentinels")?;
+        wait_until("a failover starts", || sentinel.says("SENTINEL FAILOVER main", "OK"))
+    }
+}
+
+/// A replica counts as online up to a second before writes start to reach it.
+fn wait_for_replica(primary: &Server, replica: &Server) -> Result<()> {
+    wait_until("writes reach the replica", || {
+        primary.says("FLUSHDB", "OK") && replica.says("INFO commandstats", "flushdb")
+    })
+}
+
+fn watch(primary: &Server, replica: &Server) -> Result<Vec<Server>> {
+    replica.command::<()>(&format!("REPLICAOF 127.0.0.1 {}", primary.port()))?;
+    wait_for_replica(primary, replica)?;
+    let configuration = format!(
+        "sentinel monitor main 127.0.0.1 {} 2\n\
+         sentinel down-after-milliseconds main 3000\n\
+         sentinel failover-timeout main 5000\n",
+        primary.port()
+    );
+    (0..3).map(|_| Server::start(Program::Redis, &configuration, &["--sentinel"])).collect()
+}
+
+fn cluster(nodes: usize, settings: &[&str], bus_ports: &mut Vec<Port>) -> Result<Vec<Server>> {
+    let mut servers: Vec<Server> = Vec::new();
+    for node in 0..nodes {
+        let bus_port = Port::reserve()?;
+        let configuration = format!(
+            "cluster-enabled yes\ncluster-port {}\ncluster-node-timeout 3000\n\
+             cluster-require-full-coverage no\ncluster-replica-validity-factor 0\n\
+             cluster-allow-replica-migration no\n",
+            bus_port.number
+        );
+        let server = Server::start(Program::Redis, &configuration, settings)?;
+        server.command::<()>(&format!("CLUSTER SET-CONFIG-EPOCH {}", node + 1))?;
+        if node < 3 {
+            let (first, last) = (node * 16_384 / 3, (node + 1) * 16_384 / 3 - 1);
+            server.command::<()>(&format!("CLUSTER ADDSLOTSRANGE {first} {last}"))?;
+        }
+        for other in &servers {
+            other.command::<()>(&format!(
+                "CLUSTER MEET 127.0.0.1 {} {}",
+                server.port(),
+                bus_port.number
+            ))?;
+        }
+        servers.push(server);
+        bus_ports.push(bus_port);
+    }
+    for (primary, replica) in servers.iter().zip(&servers[3..]) {
+        let follow = format!("CLUSTER REPLICATE {}", primary.command::<String>("CLUSTER MYID")?);
+        wait_until("the replica knows its primary", || replica.says(&follow, "OK"))?;
+    }
+    for (primary, replica) in servers.iter().zip(&servers[3..]) {
+        wait_for_replica(primary, replica)?;
+    }
+    let is_ready = |server: &Server| {
+        let replicas =
+            server.command::<String>("CLUSTER NODES").map(|n| n.matches("slave").count());
+        server.says("CLUSTER INFO", "cluster_state:ok")
+            && server.says("CLUSTER INFO", "cluster_slots_ok:16384")
+            && replicas.is_ok_and(|replicas| replicas == nodes - 3)
+    };
+    wait_until("the cluster is up", || servers.iter().all(is_ready))?;
+    Ok(servers)
+}

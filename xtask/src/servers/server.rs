@@ -1,0 +1,172 @@
+use std::io::{BufRead, BufReader};
+use std::net::{Ipv4Addr, TcpStream};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use redis::FromRedisValue;
+use tempfile::TempDir;
+
+use super::{Port, Program, wait_until};
+
+/// Kills the server when its input closes, which happens however this process ends.
+const SUPERVISOR: &str =
+    r#"trap '' INT TERM; "$@" >>log 2>&1 & echo $!; read _; kill -9 $! 2>/dev/null; wait"#;
+
+/// A server that stops when this is dropped. It keeps no data on disk.
+#[derive(Debug)]
+pub struct Server {
+    program: Program,
+    arguments: Vec<String>,
+    port: Port,
+    directory: TempDir,
+    running: Option<Running>,
+}
+
+#[derive(Debug)]
+struct Running {
+    supervisor: Child,
+    pid: String,
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        // Waiting closes the supervisor's input first.
+        let _ = self.supervisor.wait();
+    }
+}
+
+impl Server {
+    /// A Redis server with further command-line settings. `{port}` in them is its port.
+    pub fn redis(settings: &[&str]) -> Result<Self> {
+        Self::start(Program::Redis, "", settings)
+    }
+
+    /// A memcached server with further command-line settings.
+    pub fn memcached(settings: &[&str]) -> Result<Self> {
+        Self::start(Program::Memcached, "", settings)
+    }
+
+    /// A memcached server on a Unix socket in place of its port.
+    pub fn memcached_at(socket: &Path) -> Result<Self> {
+        let path = socket.to_str().context("the path is not UTF-8")?;
+        let mut server = Self::prepare(Program::Memcached, "", &["-s", path, "-a", "777"])?;
+        server.spawn(|| UnixStream::connect(socket).is_ok())?;
+        Ok(server)
+    }
+
+    pub(super) fn start(program: Program, configuration: &str, settings: &[&str]) -> Result<Self> {
+        let mut server = Self::prepare(program, configuration, settings)?;
+        server.restart()?;
+        Ok(server)
+    }
+
+    fn prepare(program: Program, configuration: &str, settings: &[&str]) -> Result<Self> {
+        program.version()?;
+        let (port, directory) = (Port::reserve()?, tempfile::tempdir()?);
+        std::fs::write(directory.path().join("server.conf"), configuration)?;
+        let defaults = match program {
+            Program::Redis => {
+                "./server.conf --bind 127.0.0.1 --port {port} --save  --repl-diskless-sync-delay 0 \
+                 --repl-diskless-load swapdb"
+            }
+            Program::Memcached => {
+                let is_on_socket = settings.contains(&"-s");
+                if is_on_socket { "-u nobody" } else { "-l 127.0.0.1 -p {port} -U 0 -u nobody" }
+            }
+        };
+        let arguments = defaults.split(' ').chain(settings.iter().copied());
+        let arguments = arguments.map(|a| a.replace("{port}", &port.number.to_string())).collect();
+        Ok(Self { program, arguments, port, directory, running: None })
+    }
+
+    /// The loopback port.
+    pub fn port(&self) -> u16 {
+        self.port.number
+    }
+
+    /// `127.0.0.1:<port>`.
+    pub fn address(&self) -> String {
+        format!("127.0.0.1:{}", self.port())
+    }
+
+    /// The server's working directory.
+    pub fn directory(&self) -> &Path {
+        self.directory.path()
+    }
+
+    /// Kills the server.
+    pub fn stop(&mut self) {
+        self.running = None;
+    }
+
+    /// Kills the server if it runs, and starts it again, empty, on the same port.
+    pub fn restart(&mut self) -> Result<()> {
+        self.stop();
+        // A replica leaves one behind when it syncs.
+        let _ = std::fs::remove_file(self.directory().join("dump.rdb"));
+        let port = self.port();
+        self.spawn(|| TcpStream::connect((Ipv4Addr::LOCALHOST, port)).is_ok())
+    }
+
+    fn spawn(&mut self, listens: impl FnMut() -> bool) -> Result<()> {
+        let mut supervisor = Command::new("sh")
+            .args(["-c", SUPERVISOR, "sh", &self.program.executable()])
+            .args(&self.arguments)
+            .current_dir(self.directory())
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .spawn()?;
+        let mut pid = String::new();
+        BufReader::new(supervisor.stdout.take().context("no output")?).read_line(&mut pid)?;
+        self.running = Some(Running { supervisor, pid: pid.trim().into() });
+        wait_until("the server listens", listens).with_context(|| {
+            std::fs::read_to_string(self.directory().join("log")).unwrap_or_default()
+        })
+    }
+
+    /// Suspends the server. Its connections stay open, and unanswered.
+    pub fn freeze(&self) -> Result<()> {
+        self.signal("STOP")
+    }
+
+    /// Resumes a frozen server.
+    pub fn thaw(&self) -> Result<()> {
+        self.signal("CONT")
+    }
+
+    fn signal(&self, signal: &str) -> Result<()> {
+        let pid = &self.running.as_ref().context("the server is stopped")?.pid;
+        let status =
+            Command::new("sh").args(["-c", r#"kill -s "$0" "$1""#, signal, pid]).status()?;
+        ensure!(status.success(), "cannot signal the server");
+        Ok(())
+    }
+
+    /// Runs a Redis command, given as words with spaces between them.
+    pub fn command<T: FromRedisValue>(&self, command: &str) -> Result<T> {
+        self.query(&command.split(' ').collect::<Vec<_>>())
+    }
+
+    /// Runs a Redis command.
+    pub fn query<T: FromRedisValue>(&self, words: &[&str]) -> Result<T> {
+        let patience = Duration::from_secs(30);
+        let client = redis::Client::open(("127.0.0.1", self.port()))?;
+        let mut connection = client.get_connection_with_timeout(patience)?;
+        connection.set_read_timeout(Some(patience))?;
+        Ok(redis::cmd(words[0]).arg(&words[1..]).query(&mut connection)?)
+    }
+
+    /// Whether the reply to a Redis command contains `text`.
+    pub fn says(&self, command: &str, text: &str) -> bool {
+        self.command::<String>(command).is_ok_and(|reply| reply.contains(text))
+    }
+
+    /// Whether this is a running Redis primary.
+    pub fn is_primary(&self) -> bool {
+        self.says("INFO replication", "role:master")
+    }
+}
