@@ -1,0 +1,150 @@
+//! Writes, fills and invalidations on Redis.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use bench::{Data, Planes, Profile, check, populate};
+use cached::{ConcurrentCachedAsync, SerializeCachedAsync};
+use futures_util::future::{BoxFuture, try_join_all};
+use subcache::{Key, Loaded, Options};
+
+use super::peers::{self, counted};
+use crate::measure::{Contender, Tally, contender};
+
+pub async fn set(url: &str, data: Arc<Data>) -> Result<Vec<Contender>> {
+    let planes = Planes::new(url, &data, Options::new())?;
+    let (connection, cache) = (peers::redis(url).await?, peers::cached(url).await?);
+    Ok(vec![
+        contender!("subcache", [data, planes], |n| Ok(planes.of(n).set(&data.keys[n], &data.values[n]).await?)),
+        contender!("redis SET PX", [data, mut connection], |n| {
+            peers::set(&mut connection, &data.flat_keys[n], &data.values[n].encode()).await
+        }),
+        contender!("cached", [data, cache], |n| {
+            Ok(cache.async_cache_set_ref(&data.flat_keys[n], &data.values[n]).await?)
+        }),
+    ])
+}
+
+pub async fn fill(url: &str, data: Arc<Data>) -> Result<Vec<Contender>> {
+    fn cold(key: &str) -> String {
+        format!("{key}-{}", fastrand::u64(..))
+    }
+    let planes = Planes::<Profile>::new(url, &data, Options::new())?;
+    let (cache, amalgam) = (peers::cached(url).await?, peers::amalgam(url).await?);
+    Ok(vec![
+        contender!("subcache", [data, planes], |n| {
+            let loader = || async { Ok::<_, Infallible>(data.values[n].clone()) };
+            let value = planes.of(n).get_or_load(cold(&data.keys[n]), loader).await?;
+            // A fill that could not store would be quick, and would not fail.
+            ensure!(n % 256 != 0 || planes.of(n).stats().errors == 0, "a fill did not reach the store");
+            check(Some(value), n)
+        }),
+        contender!("cached", [data, cache], |n| {
+            let key = cold(&data.flat_keys[n]);
+            ensure!(cache.async_cache_get(&key).await?.is_none(), "a cold key hit");
+            let value = data.values[n].clone();
+            cache.async_cache_set_ref(&key, &value).await?;
+            check(Some(value), n)
+        }),
+        contender!("amalgam-cache", [data, amalgam], |n| {
+            let value = data.values[n].clone();
+            let loader = move |_| async move { Ok::<_, Infallible>(value) };
+            check(Some(amalgam.get_or_set(cold(&data.flat_keys[n]), loader).await?), n)
+        }),
+    ])
+}
+
+/// Nine reads to one write, of entries that are tied to subjects, with 100 bumps a second.
+pub async fn mixed(url: &str, data: Arc<Data>) -> Result<Vec<Contender>> {
+    populate(url, &data, true).await?;
+    let (planes, connection) = (Planes::<Profile>::new(url, &data, Options::new())?, peers::redis(url).await?);
+    counted::populate(&connection, &data).await?;
+    let (bumper, mut bumping, users) = (Planes::<Profile>::new(url, &data, Options::new())?, peers::redis(url).await?, data.clone());
+    tokio::spawn(async move {
+        let mut ticks = tokio::time::interval(Duration::from_millis(10));
+        for n in (0..users.keys.len()).cycle().step_by(7).take(360_000) {
+            ticks.tick().await;
+            bumper.of(n).bump_generation(&bumper.of(n).subject(&users.keys[n])?).await?;
+            counted::bump(&mut bumping, n).await?;
+        }
+        anyhow::Ok(())
+    });
+    Ok(vec![
+        contender!("subcache", [data, planes], |n| {
+            let (plane, key, value) = (planes.of(n), &data.keys[n], &data.values[n]);
+            if fastrand::u8(..10) == 0 {
+                Ok(plane.set(Key::from(key).subject(plane.subject(key)?), value).await?)
+            } else {
+                let loader = || async { plane.subject(key).map(|user| Loaded::new(value.clone()).subject(user)) };
+                check(Some(plane.get_or_load(key, loader).await?), n)
+            }
+        }),
+        contender!("redis GET, GET", [data, mut connection], |n| {
+            let key = &data.flat_keys[n];
+            match if fastrand::u8(..10) == 0 { None } else { counted::read(&mut connection, key).await? } {
+                None => counted::write(&mut connection, key, &data.values[n]).await,
+                found => check(found, n),
+            }
+        }),
+    ])
+}
+
+type Step = Arc<dyn Fn() -> BoxFuture<'static, Result<()>> + Send + Sync>;
+
+/// Times only `clear`, between storing 1,000 entries and checking that they are gone.
+fn clearing(name: &'static str, [store, clear, check_gone]: [Step; 3]) -> Contender {
+    let task = move |_, until| -> BoxFuture<'static, Result<Tally>> {
+        let (store, clear, check_gone) = (store.clone(), clear.clone(), check_gone.clone());
+        Box::pin(async move {
+            let (mut latencies, round_began) = (Vec::new(), Instant::now());
+            while latencies.is_empty() || Instant::now() < until {
+                store().await?;
+                let began = Instant::now();
+                clear().await?;
+                latencies.push(began.elapsed());
+                check_gone().await?;
+            }
+            let untimed = round_began.elapsed() - latencies.iter().sum();
+            Ok(Tally { operations: latencies.len() as u64, latencies, untimed })
+        })
+    };
+    Contender { name, task: Box::new(task) }
+}
+
+macro_rules! step {
+    ([$($state:ident),*] $body:expr) => {{
+        $(let $state = $state.clone();)*
+        Arc::new(move || -> BoxFuture<'static, Result<()>> {
+            $(let $state = $state.clone();)*
+            Box::pin(async move { Ok($body) })
+        }) as Step
+    }};
+}
+
+pub async fn clear(url: &str, data: Arc<Data>) -> Result<Vec<Contender>> {
+    let mut connection = peers::redis(url).await?;
+    for start in (0..1_000_000).step_by(10_000) {
+        let pairs: Vec<_> = (start..start + 10_000).map(|n| (format!("foreign:{n}"), n)).collect();
+        redis::Cmd::mset(&pairs).exec_async(&mut connection).await?;
+    }
+    let (plane, cache) = (Planes::new(url, &data, Options::new())?.of(0).clone(), peers::cached(url).await?);
+    let ours = [
+        step!([plane, data] {
+            let entries: Vec<_> = data.keys.iter().zip(&data.values).take(1000).collect();
+            plane.set_many(entries).await?
+        }),
+        step!([plane] plane.clear().await?),
+        step!([plane, data] ensure!(plane.get(&data.keys[999]).await?.is_none(), "an entry survived")),
+    ];
+    let theirs = [
+        step!([cache, data] {
+            let sets = try_join_all((0..1000).map(|n| cache.async_cache_set_ref(&data.keys[n], &data.values[n])));
+            drop(sets.await?)
+        }),
+        step!([cache] cache.async_cache_clear().await?),
+        step!([cache, data] ensure!(cache.async_cache_get(&data.keys[999]).await?.is_none(), "an entry survived")),
+    ];
+    Ok(vec![clearing("subcache", ours), clearing("cached", theirs)])
+}
