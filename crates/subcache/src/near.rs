@@ -91,12 +91,14 @@ impl Changes {
 }
 
 pub(crate) struct Near<V> {
-    values: Cache<Box<str>, Arc<Held<V>>, HeldBytes>,
+    /// By the hash of the entry's key, which saves a hit one pointer to follow.
+    values: Cache<u64, Arc<Held<V>>, HeldBytes>,
     max_staleness: Duration,
     clone: fn(&V) -> V,
 }
 
 struct Held<V> {
+    entry: SmallVec<[u8; 96]>,
     value: V,
     until: Instant,
     position: u64,
@@ -107,9 +109,9 @@ struct Held<V> {
 #[derive(Clone)]
 struct HeldBytes;
 
-impl<V> Weighter<Box<str>, Arc<Held<V>>> for HeldBytes {
-    fn weight(&self, key: &Box<str>, held: &Arc<Held<V>>) -> u64 {
-        (key.len() + held.encoded_len + size_of::<Held<V>>() + 64) as u64
+impl<V> Weighter<u64, Arc<Held<V>>> for HeldBytes {
+    fn weight(&self, _: &u64, held: &Arc<Held<V>>) -> u64 {
+        (held.entry.len() + held.encoded_len + size_of::<Held<V>>() + 64) as u64
     }
 }
 
@@ -125,9 +127,10 @@ impl<V> Near<V> {
 
     #[inline]
     pub(crate) fn get(&self, changes: &Changes, entry: &str, ties: &[String]) -> Option<V> {
-        let held = self.values.get(entry)?;
+        let hash = xxh3_64(entry.as_bytes());
+        let held = self.values.get(&hash).filter(|held| *held.entry == *entry.as_bytes())?;
         if Instant::now() >= held.until || !changes.none_since(held.position, &held.dependencies) {
-            self.values.remove(entry);
+            self.values.remove(&hash);
             return None;
         }
         let is_tied = |tie: &String| held.dependencies.contains(&Dependency::key(tie));
@@ -152,12 +155,13 @@ impl<V> Near<V> {
             .collect();
         let left = plane.time_to_refresh(&reading.verdict).unwrap_or(Duration::MAX);
         let held = Held {
+            entry: SmallVec::from_slice(target.entry().as_bytes()),
             value: (self.clone)(value),
             until: began.time + left.min(self.max_staleness),
             position: began.position,
             dependencies,
             encoded_len: reading.slot().map_or(0, |slot| slot.len()),
         };
-        self.values.insert(target.entry().into(), Arc::new(held));
+        self.values.insert(xxh3_64(target.entry().as_bytes()), Arc::new(held));
     }
 }

@@ -1,5 +1,6 @@
 //! Validated reads: an entry is fetched together with its fences, and judged by them.
 
+use std::pin::pin;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -138,7 +139,10 @@ impl Plane {
     #[inline]
     pub(crate) async fn read(&self, target: &Target) -> Result<Reading, Error> {
         let recalled = self.ties.recall(target.seal);
-        let call = self.client.dispatcher.read(target.keys.iter().chain(lines(&recalled)));
+        let call = match &recalled {
+            None => self.client.dispatcher.read(target.keys.iter()),
+            recalled => self.client.dispatcher.read(target.keys.iter().chain(lines(recalled))),
+        };
         let answer = call.answer().await;
         let mut unfetched = Vec::new();
         let mut verdict = self.judge(target, &recalled, &answer, &mut unfetched)?;
@@ -299,22 +303,25 @@ impl<V: 'static> SubCache<V> {
             Start::Near(value) => return Ok(Some(value)),
             Start::Remote(target) => target,
         };
-        Ok(self.typed.look_up(&target).instrument(self.plane().span("get")).await?.0)
+        Ok(pin!(self.typed.look_up(&target)).instrument(self.plane().span("get")).await?.0)
     }
 
     /// The values of several keys, in their order.
-    pub async fn get_many<'k, K: Into<Key<'k>>>(
+    pub fn get_many<'k, K: Into<Key<'k>>>(
         &self,
         keys: impl IntoIterator<Item = K>,
-    ) -> Result<Vec<Option<V>>, Error> {
+    ) -> impl Future<Output = Result<Vec<Option<V>>, Error>> {
+        // A future that held the caller's iterator could seldom be spawned.
         let mut keys = keys.into_iter().map(Into::into).collect::<Vec<Key<'k>>>().into_iter();
-        let mut values = Vec::with_capacity(keys.len());
-        while keys.len() > 0 {
-            let window = join_all(keys.by_ref().take(WINDOW).map(|key| self.get(key)));
-            for value in window.await {
-                values.push(value?);
+        async move {
+            let mut values = Vec::with_capacity(keys.len());
+            while keys.len() > 0 {
+                let window = join_all(keys.by_ref().take(WINDOW).map(|key| self.get(key)));
+                for value in window.await {
+                    values.push(value?);
+                }
             }
+            Ok(values)
         }
-        Ok(values)
     }
 }

@@ -1,6 +1,7 @@
 //! Plain writes and the invalidation of single entries.
 
 use std::collections::HashSet;
+use std::pin::pin;
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -118,7 +119,7 @@ impl<V: 'static> SubCache<V> {
     /// A value that was read before an invalidation can be stored after it. To fill the cache
     /// from a database, use [`get_or_load`](Self::get_or_load).
     pub async fn set<'k>(&self, key: impl Into<Key<'k>>, value: &V) -> Result<(), Error> {
-        self.plane().observe("set", self.write(key.into(), value)).await
+        self.plane().observe("set", pin!(self.write(key.into(), value))).await
     }
 
     async fn write(&self, key: Key<'_>, value: &V) -> Result<(), Error> {
@@ -141,10 +142,10 @@ impl<V: 'static> SubCache<V> {
     /// Stores several values; of those with the same key, the last.
     ///
     /// A refused value does not stop the others. The first error is returned.
-    pub async fn set_many<'k, 'v, K: Into<Key<'k>>>(
+    pub fn set_many<'k, 'v, K: Into<Key<'k>>>(
         &self,
         entries: impl IntoIterator<Item = (K, &'v V)>,
-    ) -> Result<(), Error> {
+    ) -> impl Future<Output = Result<(), Error>> {
         let mut entries: Vec<_> = entries.into_iter().map(|(k, value)| (k.into(), value)).collect();
         let mut seen = HashSet::new();
         entries.reverse();
@@ -153,7 +154,7 @@ impl<V: 'static> SubCache<V> {
             located.map_or(true, |keys| seen.insert(keys[0].to_owned()))
         });
         entries.reverse();
-        try_all(entries, |(key, value)| self.set(key, value)).await
+        try_all(entries, |(key, value)| self.set(key, value))
     }
 
     /// Removes an entry, and keeps any load of it that is under way from being stored.
@@ -164,12 +165,12 @@ impl<V: 'static> SubCache<V> {
     }
 
     /// Removes several entries. After an error, some of them may remain.
-    pub async fn invalidate_many<'k, K: Into<Key<'k>>>(
+    pub fn invalidate_many<'k, K: Into<Key<'k>>>(
         &self,
         keys: impl IntoIterator<Item = K>,
-    ) -> Result<(), Error> {
+    ) -> impl Future<Output = Result<(), Error>> {
         let keys: Vec<Key<'k>> = keys.into_iter().map(Into::into).collect();
-        try_all(keys, |key| self.invalidate(key)).await
+        try_all(keys, |key| self.invalidate(key))
     }
 }
 

@@ -14,7 +14,6 @@ use tokio::time::Instant;
 use crate::store::{Action, Keys, Request, Response, Write};
 use crate::{Error, ErrorKind};
 
-const MAX_CALLS: usize = 128;
 const MAX_BYTES: usize = 1 << 20;
 
 pub(super) struct Batch {
@@ -22,6 +21,8 @@ pub(super) struct Batch {
     pub(super) deadline: Instant,
     pub(super) reply: Arc<Reply>,
     pub(super) calls: usize,
+    /// Every caller that was ready to run has had its chance to join.
+    pub(super) is_gathered: bool,
     value_bytes: usize,
     /// `None` for a single call, which has nothing to share.
     shared: Option<Shared>,
@@ -48,15 +49,23 @@ impl Batch {
 
     fn new(reads: Keys, shared: Option<Shared>, durable: bool, deadline: Instant) -> Self {
         let request = Request { reads, writes: Vec::new(), durable };
-        Self { request, deadline, reply: Arc::default(), calls: 0, value_bytes: 0, shared }
+        Self {
+            request,
+            deadline,
+            reply: Arc::default(),
+            calls: 0,
+            is_gathered: false,
+            value_bytes: 0,
+            shared,
+        }
     }
 
     pub(super) fn bytes(&self) -> usize {
         self.request.reads.bytes() + self.value_bytes
     }
 
-    pub(super) fn is_full(&self) -> bool {
-        self.calls >= MAX_CALLS || self.bytes() >= MAX_BYTES
+    pub(super) fn is_full(&self, most_calls: usize) -> bool {
+        self.calls >= most_calls || self.bytes() >= MAX_BYTES
     }
 
     /// Adds one call, telling `place` where each read and then each write stands.

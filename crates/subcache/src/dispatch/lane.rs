@@ -1,14 +1,17 @@
 //! The queue of one kind of call for one server.
 //!
 //! A caller that finds the lane idle sends for itself. Others join the last batch in the queue,
-//! which short-lived tasks drain. A batch leaves the queue before it is sent, so every part of a
-//! reply was read after each of its calls began.
+//! which is sent when it is full or when no other caller is ready to run. A batch leaves the
+//! queue before it is sent, so every part of a reply was read after each of its calls began.
 
 use std::collections::VecDeque;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
+use tokio::runtime::Handle;
 use tokio::time::Instant;
 
 use super::Kind;
@@ -17,9 +20,8 @@ use super::link::Link;
 use crate::store::{Layout, Write};
 use crate::{Error, ErrorKind};
 
-const MAX_SENDERS: usize = 4;
-
-pub(super) type Solo = BoxFuture<'static, ()>;
+const MAX_IN_FLIGHT: usize = 4;
+const MAX_BATCH_CALLS: usize = 128;
 
 pub(super) struct Lane {
     link: Arc<Link>,
@@ -33,10 +35,12 @@ pub(super) struct Lane {
 struct Queue {
     batches: VecDeque<Batch>,
     bytes: usize,
-    /// Tasks, and at most one caller, that are sending or about to.
-    senders: usize,
-    /// Of those, the tasks that will next look for a batch.
-    free_senders: usize,
+    /// Requests on the wire.
+    in_flight: usize,
+    /// Calls that are queued or on the wire.
+    calls: usize,
+    /// The recent peak of `calls`.
+    demand: usize,
     last_batch_keys: usize,
 }
 
@@ -57,57 +61,64 @@ impl Lane {
     ) -> (Arc<Reply>, Option<Solo>) {
         let durable = self.kind == Kind::Invalidation;
         // An invalidation is always worth a try.
-        let alone = if !durable && let Some(outage) = self.link.outage() {
-            Err(outage)
-        } else if self.merges {
+        let mut refusal = if durable { None } else { self.link.outage() };
+        if self.merges && refusal.is_none() {
             let mut queue = self.queue.lock();
-            if may_go_solo && queue.senders == 0 {
-                queue.senders = 1;
-                Ok(Some(Sender { lane: self.clone(), is_free: false, has_left: false }))
+            if may_go_solo && queue.calls == 0 && queue.demand <= 1 {
+                (queue.in_flight, queue.calls) = (1, 1);
             } else if queue.bytes > self.max_queued_bytes {
-                Err(Error::new(ErrorKind::Overloaded, "too many calls are waiting for the store"))
+                let message = "too many calls are waiting for the store";
+                refusal = Some(Error::new(ErrorKind::Overloaded, message));
             } else {
-                let reply = queue.add(reads, writes, place, |keys| {
-                    Batch::shared(keys, durable, self.deadline())
-                });
-                let needs_sender = queue.reserve_sender();
+                let open = |keys| Batch::shared(keys, durable, self.deadline());
+                let (reply, is_first) = queue.add(reads, writes, place, open);
+                let ready = queue.take_ready();
                 drop(queue);
-                if needs_sender {
-                    self.spawn_sender();
+                if is_first {
+                    tokio::spawn(Gatherer(Some((self.clone(), reply.clone()))).run());
                 }
+                self.spawn(ready);
                 return (reply, None);
             }
-        } else {
-            Ok(None)
-        };
+        }
         let mut batch = Batch::solo(durable, self.deadline());
         batch.add(reads, writes, place);
-        (batch.reply.clone(), self.send_alone(batch, alone))
+        let reply = batch.reply.clone();
+        if let Some(error) = refusal {
+            reply.complete(Err(error));
+            return (reply, None);
+        }
+        (reply, Some(Solo(Some(Box::pin(self.flight(batch).send())))))
     }
 
     fn deadline(&self) -> Instant {
         Instant::now() + self.link.timeout
     }
 
-    fn send_alone(&self, batch: Batch, sender: Result<Option<Sender>, Error>) -> Option<Solo> {
-        let sender = sender.map_err(|error| batch.reply.complete(Err(error))).ok()?;
-        let link = self.link.clone();
-        Some(Box::pin(async move {
-            if sender.is_none() {
-                // An embedded store never waits, so a loop of calls would hold its thread.
-                tokio::task::coop::consume_budget().await;
-            }
-            batch.reply.complete(link.send(&batch.request, batch.deadline).await);
-            drop(sender);
-        }))
+    fn flight(self: &Arc<Self>, batch: Batch) -> Flight {
+        Flight { lane: self.clone(), batch, is_counted: self.merges }
     }
 
-    fn spawn_sender(self: &Arc<Self>) {
-        tokio::spawn(Sender { lane: self.clone(), is_free: true, has_left: false }.drain());
+    #[inline]
+    fn spawn(self: &Arc<Self>, batch: Option<Batch>) {
+        if let Some(batch) = batch {
+            tokio::spawn(self.flight(batch).send());
+        }
+    }
+
+    /// Fails what is queued, if no request is on the wire to pick it up afterwards.
+    fn abandon(&self) {
+        let mut queue = self.queue.lock();
+        if queue.in_flight == 0 {
+            let stranded = std::mem::take(&mut *queue);
+            drop(queue);
+            drop(stranded);
+        }
     }
 }
 
 impl Queue {
+    /// Also says whether the call opened its batch.
     #[inline]
     fn add<'k>(
         &mut self,
@@ -115,91 +126,129 @@ impl Queue {
         writes: Vec<Write>,
         place: impl FnMut(u32),
         open: impl FnOnce(usize) -> Batch,
-    ) -> Arc<Reply> {
-        if self.batches.back().is_none_or(Batch::is_full) {
+    ) -> (Arc<Reply>, bool) {
+        if self.batches.back().is_none_or(|last| last.is_full(MAX_BATCH_CALLS)) {
             self.batches.push_back(open(self.last_batch_keys));
         }
         let batch = self.batches.back_mut().expect("a batch is open");
         let before = batch.bytes();
         batch.add(reads, writes, place);
         self.bytes += batch.bytes() - before;
-        batch.reply.clone()
+        self.calls += 1;
+        self.demand = self.demand.max(self.calls);
+        (batch.reply.clone(), batch.calls == 1)
     }
 
+    /// The first batch, if it should go now.
     #[inline]
-    fn reserve_sender(&mut self) -> bool {
-        let is_needed = self.batches.len() > self.free_senders && self.senders < MAX_SENDERS;
-        self.senders += usize::from(is_needed);
-        self.free_senders += usize::from(is_needed);
-        is_needed
-    }
-
-    fn take(&mut self) -> Option<Batch> {
-        let batch = self.batches.pop_front()?;
-        self.bytes -= batch.bytes();
-        self.last_batch_keys = batch.request.reads.len().min(1024);
-        Some(batch)
+    fn take_ready(&mut self) -> Option<Batch> {
+        // A share of the demand is enough: the server then works on one batch while the callers
+        // of another run.
+        let shares = if self.demand <= 64 { 4 } else { 2 };
+        let enough = self.demand.div_ceil(shares).clamp(4, MAX_BATCH_CALLS);
+        let first = self.batches.front()?;
+        if self.in_flight >= MAX_IN_FLIGHT || !(first.is_gathered || first.is_full(enough)) {
+            return None;
+        }
+        self.in_flight += 1;
+        self.bytes -= first.bytes();
+        self.last_batch_keys = first.request.reads.len().min(1024);
+        self.demand = self.calls.max(self.demand * 7 / 8);
+        self.batches.pop_front()
     }
 }
 
-/// One of a lane's few places on the wire.
-struct Sender {
-    lane: Arc<Lane>,
-    is_free: bool,
-    has_left: bool,
-}
+/// Lets the callers that are ready to run join a batch, and then sees that it is sent.
+struct Gatherer(Option<(Arc<Lane>, Arc<Reply>)>);
 
-impl Sender {
-    async fn drain(mut self) {
-        loop {
-            // Callers that are ready to run get to join first.
-            tokio::task::yield_now().await;
-            let Some(batch) = self.take() else { return };
-            let result = self.lane.link.send(&batch.request, batch.deadline).await;
-            // Settled before anyone wakes, so that the callers' next calls count on it.
-            let stays = self.stay(batch.calls);
-            batch.reply.complete(result);
-            if !stays {
-                return;
+impl Gatherer {
+    async fn run(mut self) {
+        tokio::task::yield_now().await;
+        let Some((lane, reply)) = self.0.take() else { return };
+        let ready = {
+            let mut queue = lane.queue.lock();
+            // Any batch but the last is full.
+            if let Some(last) = queue.batches.back_mut() {
+                last.is_gathered |= Arc::ptr_eq(&last.reply, &reply);
             }
+            queue.take_ready()
+        };
+        drop(reply);
+        if let Some(batch) = ready {
+            lane.flight(batch).send().await;
         }
-    }
-
-    fn take(&mut self) -> Option<Batch> {
-        let mut queue = self.lane.queue.lock();
-        queue.free_senders -= 1;
-        self.is_free = false;
-        let batch = queue.take();
-        self.has_left = batch.is_none();
-        queue.senders -= usize::from(self.has_left);
-        batch
-    }
-
-    /// Leaves after serving a lone caller, who is faster sending for itself.
-    fn stay(&mut self, served: usize) -> bool {
-        let mut queue = self.lane.queue.lock();
-        self.is_free = served > 1 || !queue.batches.is_empty();
-        self.has_left = !self.is_free;
-        queue.free_senders += usize::from(self.is_free);
-        queue.senders -= usize::from(self.has_left);
-        self.is_free
     }
 }
 
-// Reached by a solo caller, and by a task that panicked or whose runtime shut down.
-impl Drop for Sender {
+// Its runtime has shut down.
+impl Drop for Gatherer {
     fn drop(&mut self) {
-        if self.has_left {
-            return;
+        if let Some((lane, _)) = &self.0 {
+            lane.queue.lock().batches.iter_mut().for_each(|batch| batch.is_gathered = true);
+            lane.abandon();
         }
-        let mut queue = self.lane.queue.lock();
-        queue.senders -= 1;
-        queue.free_senders -= usize::from(self.is_free);
-        if queue.senders == 0 {
-            queue.bytes = 0;
-            let stranded = std::mem::take(&mut queue.batches);
-            drop(queue);
-            drop(stranded);
+    }
+}
+
+/// A batch that has one of the lane's few places on the wire.
+struct Flight {
+    lane: Arc<Lane>,
+    batch: Batch,
+    is_counted: bool,
+}
+
+impl Flight {
+    async fn send(mut self) {
+        if !self.lane.merges {
+            // An embedded store never waits, so a loop of calls would hold its thread.
+            tokio::task::coop::consume_budget().await;
+        }
+        let result = self.lane.link.send(&self.batch.request, self.batch.deadline).await;
+        // Before anyone wakes, so that a lone caller's next call finds the lane idle.
+        let next = self.land().and_then(|mut queue| queue.take_ready());
+        self.batch.reply.complete(result);
+        self.lane.spawn(next);
+    }
+
+    fn land(&mut self) -> Option<parking_lot::MutexGuard<'_, Queue>> {
+        let mut queue = std::mem::take(&mut self.is_counted).then(|| self.lane.queue.lock())?;
+        queue.in_flight -= 1;
+        queue.calls -= self.batch.calls;
+        Some(queue)
+    }
+}
+
+// The store has panicked, or the runtime has shut down.
+impl Drop for Flight {
+    fn drop(&mut self) {
+        if self.land().is_some() {
+            self.lane.abandon();
+        }
+    }
+}
+
+/// A request that its only caller drives. If that caller is cancelled, it goes on as a task, so
+/// that a server which never answers is still noticed.
+pub(super) struct Solo(Option<BoxFuture<'static, ()>>);
+
+impl Future for Solo {
+    type Output = ();
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
+        // Taken out, so that a future that panics is not polled again.
+        let Some(mut sending) = self.0.take() else { return Poll::Ready(()) };
+        let polled = sending.as_mut().poll(context);
+        self.0 = polled.is_pending().then_some(sending);
+        polled
+    }
+}
+
+impl Drop for Solo {
+    fn drop(&mut self) {
+        if let Some(sending) = self.0.take()
+            && let Ok(runtime) = Handle::try_current()
+        {
+            runtime.spawn(sending);
         }
     }
 }

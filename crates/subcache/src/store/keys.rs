@@ -50,7 +50,10 @@ impl Keys {
     /// The keys in order.
     #[inline]
     pub fn iter(&self) -> impl ExactSizeIterator<Item = &str> + Clone {
-        (0..self.len()).map(|index| &self[index])
+        let mut start = 0;
+        self.ends
+            .iter()
+            .map(move |end| &self.text[std::mem::replace(&mut start, *end) as usize..*end as usize])
     }
 }
 
