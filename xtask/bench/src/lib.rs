@@ -25,8 +25,13 @@ pub struct Profile {
 impl Profile {
     /// About `bytes` long as JSON.
     fn new(id: usize, bytes: usize) -> Self {
-        let mut profile =
-            Self { id, name: String::new(), email: String::new(), roles: Vec::new(), note: String::new() };
+        let mut profile = Self {
+            id,
+            name: String::new(),
+            email: String::new(),
+            roles: Vec::new(),
+            note: String::new(),
+        };
         if bytes > 100 {
             (profile.name, profile.email) = (format!("User {id}"), format!("user{id}@example.com"));
             profile.roles = vec!["member".into(), "editor".into()];
@@ -50,7 +55,10 @@ impl Profile {
 /// Fails unless a read returned the value of key `n`.
 #[inline]
 pub fn check(found: Option<impl std::borrow::Borrow<Profile>>, n: usize) -> Result<()> {
-    ensure!(found.is_some_and(|found| found.borrow().id == n), "key {n} missed or had another's value");
+    ensure!(
+        found.is_some_and(|found| found.borrow().id == n),
+        "key {n} missed or had another's value"
+    );
     Ok(())
 }
 
@@ -84,7 +92,9 @@ impl Data {
             keys: (0..keys).map(|n| format!("user-{n}")).collect(),
             flat_keys: (0..keys).map(|n| format!("role:tenant-{}:user-{n}", n % tenants)).collect(),
             values: (0..keys).map(|n| Profile::new(n, value_bytes)).collect(),
-            popularity: weights.scan(0.0, |sum, weight| Some(std::mem::replace(sum, *sum + weight) + weight)).collect(),
+            popularity: weights
+                .scan(0.0, |sum, weight| Some(std::mem::replace(sum, *sum + weight) + weight))
+                .collect(),
         })
     }
 
@@ -129,7 +139,10 @@ pub async fn populate(url: &str, data: &Data, is_tied: bool) -> Result<()> {
 
 pub async fn for_every_key(data: &Data, each: impl AsyncFn(usize) -> Result<()>) -> Result<()> {
     for start in (0..data.keys.len()).step_by(128) {
-        futures_util::future::try_join_all((start..data.keys.len().min(start + 128)).map(|n| each(n))).await?;
+        futures_util::future::try_join_all(
+            (start..data.keys.len().min(start + 128)).map(|n| each(n)),
+        )
+        .await?;
     }
     Ok(())
 }

@@ -53,7 +53,10 @@ struct Outcome {
 fn run(case: &Case, workers: u16, arguments: &Arguments) -> Result<Outcome> {
     let deployment = case.topology.map(|topology| Deployment::start(topology, &[])).transpose()?;
     let url = deployment.as_ref().map_or("memory://", |deployment| &deployment.url);
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers.into()).enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(workers.into())
+        .enable_all()
+        .build()?;
     let contenders = runtime.block_on(async {
         let length = Duration::from_millis(arguments.millis.into());
         race(&case.contenders(url).await?, case.tasks, arguments.rounds.into(), length).await
@@ -64,25 +67,36 @@ fn run(case: &Case, workers: u16, arguments: &Arguments) -> Result<Outcome> {
 }
 
 fn print(Outcome { case, workers, ratio, target, contenders }: &Outcome) {
-    let verdict = |target: f64| format!(" ({} {target}x)", if *ratio >= target { "reaches" } else { "MISSES" });
+    let verdict = |target: f64| {
+        format!(" ({} {target}x)", if *ratio >= target { "reaches" } else { "MISSES" })
+    };
     println!("{case}, workers {workers}: {ratio:.2}x{}", target.map(verdict).unwrap_or_default());
     for Figures { name, per_second, p50_us, p99_us } in contenders {
-        println!("  {name:<20} {per_second:>12.1}/s   p50 {p50_us:>10.2} us   p99 {p99_us:>10.2} us");
+        println!(
+            "  {name:<24} {per_second:>12.1}/s   p50 {p50_us:>10.2} us   p99 {p99_us:>10.2} us"
+        );
     }
 }
 
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
-    let names = |pattern: &str, name: &str| pattern.strip_suffix('*').map_or(pattern == name, |p| name.starts_with(p));
+    let names = |pattern: &str, name: &str| {
+        pattern.strip_suffix('*').map_or(pattern == name, |p| name.starts_with(p))
+    };
     for pattern in &arguments.cases {
         let known = CASES.iter().map(|case| case.name).chain(["footprint"]).collect::<Vec<_>>();
-        ensure!(known.iter().any(|name| names(pattern, name)), "no case {pattern}; there are {}", known.join(", "));
+        ensure!(
+            known.iter().any(|name| names(pattern, name)),
+            "no case {pattern}; there are {}",
+            known.join(", ")
+        );
     }
     let is_named = |name| arguments.cases.iter().any(|pattern| names(pattern, name));
     let mut outcomes = Vec::new();
     for case in CASES.iter().filter(|case| arguments.cases.is_empty() || is_named(case.name)) {
         for workers in &arguments.workers {
-            let outcome = run(case, *workers, &arguments).map_err(|error| error.context(case.name))?;
+            let outcome =
+                run(case, *workers, &arguments).map_err(|error| error.context(case.name))?;
             match arguments.json {
                 true => println!("{}", serde_json::to_string(&outcome)?),
                 false => print(&outcome),
@@ -96,7 +110,9 @@ fn main() -> Result<()> {
     if is_named("footprint") {
         // A program of its own, because counting allocations would skew the timings.
         let mut cargo = Command::new(env!("CARGO"));
-        cargo.args(["run", "--quiet", "--release", "--bin", "footprint"]).current_dir(env!("CARGO_MANIFEST_DIR"));
+        cargo
+            .args(["run", "--quiet", "--release", "--bin", "footprint"])
+            .current_dir(env!("CARGO_MANIFEST_DIR"));
         ensure!(cargo.status()?.success(), "the footprint could not be measured");
     }
     Ok(())

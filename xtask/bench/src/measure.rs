@@ -18,7 +18,7 @@ pub struct Tally {
 pub type Task = Box<dyn Fn(usize, Instant) -> BoxFuture<'static, Result<Tally>>>;
 
 pub struct Contender {
-    pub name: &'static str,
+    pub name: String,
     pub task: Task,
 }
 
@@ -54,22 +54,30 @@ macro_rules! contender {
                 }
             })
         });
-        $crate::measure::Contender { name: $name, task }
+        $crate::measure::Contender { name: $name.into(), task }
     }};
 }
 
 macro_rules! clone_state {
-    (@shared mut $state:ident) => { let $state = $state.clone(); };
-    (@shared $state:ident) => { let $state = $state.clone(); };
-    (mut $state:ident) => { let mut $state = $state.clone(); };
-    ($state:ident) => { let $state = $state.clone(); };
+    (@shared mut $state:ident) => {
+        let $state = $state.clone();
+    };
+    (@shared $state:ident) => {
+        let $state = $state.clone();
+    };
+    (mut $state:ident) => {
+        let mut $state = $state.clone();
+    };
+    ($state:ident) => {
+        let $state = $state.clone();
+    };
 }
 
 pub(crate) use {clone_state, contender};
 
 #[derive(Clone, serde::Serialize)]
 pub struct Figures {
-    pub name: &'static str,
+    pub name: String,
     pub per_second: f64,
     pub p50_us: f64,
     pub p99_us: f64,
@@ -81,19 +89,30 @@ async fn round(contender: &Contender, tasks: usize, length: Duration) -> Result<
     let tallies = try_join_all(running).await?;
     let (mut elapsed, mut operations, mut latencies) = (began.elapsed(), 0, Vec::new());
     for tally in tallies {
-        let tally = tally.map_err(|error| error.context(contender.name))?;
+        let tally = tally.map_err(|error| error.context(contender.name.clone()))?;
         elapsed -= tally.untimed;
         operations += tally.operations;
         latencies.extend(tally.latencies);
     }
     latencies.sort();
-    let percentile = |percent: usize| latencies[latencies.len() * percent / 100].as_secs_f64() * 1e6;
+    let percentile =
+        |percent: usize| latencies[latencies.len() * percent / 100].as_secs_f64() * 1e6;
     let per_second = operations as f64 / elapsed.as_secs_f64();
-    Ok(Figures { name: contender.name, per_second, p50_us: percentile(50), p99_us: percentile(99) })
+    Ok(Figures {
+        name: contender.name.clone(),
+        per_second,
+        p50_us: percentile(50),
+        p99_us: percentile(99),
+    })
 }
 
 /// Each contender's medians, after a round that warms it up.
-pub async fn race(contenders: &[Contender], tasks: usize, rounds: usize, length: Duration) -> Result<Vec<Figures>> {
+pub async fn race(
+    contenders: &[Contender],
+    tasks: usize,
+    rounds: usize,
+    length: Duration,
+) -> Result<Vec<Figures>> {
     let mut all = vec![Vec::new(); contenders.len()];
     for first in 0..=rounds {
         // Rotating spreads any effect of whoever ran just before.
@@ -109,7 +128,12 @@ pub async fn race(contenders: &[Contender], tasks: usize, rounds: usize, length:
             values[values.len() / 2]
         };
         let (p50_us, p99_us) = (median(|f| f.p50_us), median(|f| f.p99_us));
-        Figures { name: rounds[0].name, per_second: median(|f| f.per_second), p50_us, p99_us }
+        Figures {
+            name: rounds[0].name.clone(),
+            per_second: median(|f| f.per_second),
+            p50_us,
+            p99_us,
+        }
     };
     Ok(all.into_iter().map(medians).collect())
 }

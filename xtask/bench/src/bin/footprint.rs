@@ -16,7 +16,8 @@ async fn per_entry() -> Result<()> {
     populate(&redis.url, &data, false).await?;
     let planes = Planes::<Profile>::new(&redis.url, &data, Options::new())?;
     let key = planes.of(0).explain(&data.keys[0]).await?.key;
-    let (stored, json): (usize, _) = (redis.servers[0].query(&["STRLEN", &key])?, data.values[0].encode());
+    let (stored, json): (usize, _) =
+        (redis.servers[0].query(&["STRLEN", &key])?, data.values[0].encode());
     println!("stored overhead of an entry with a tenant: {} bytes", stored - json.len());
 
     let region = Region::new(ALLOCATOR);
@@ -34,16 +35,20 @@ async fn per_entry() -> Result<()> {
         }
         let each = region.change().allocations as f64 / data.keys.len() as f64;
         let callers = if is_merged { 128 } else { 1 };
-        println!("allocations per hit, {callers} at once: {each:.1}, of which {decoding} decode the value");
+        println!(
+            "allocations per hit, {callers} at once: {each:.1}, of which {decoding} decode the value"
+        );
     }
     Ok(())
 }
 
 async fn client_memory(scale: usize) -> Result<()> {
-    let shape = Shape { keys: 50_000 * scale, tenants: 5000 * scale, value_bytes: 20, ..Shape::USUAL };
+    let shape =
+        Shape { keys: 50_000 * scale, tenants: 5000 * scale, value_bytes: 20, ..Shape::USUAL };
     let (redis, data) = (Deployment::start(Topology::Redis, &[])?, Data::new(shape));
     let region = Region::new(ALLOCATOR);
-    let plane = bench::client(&redis.url)?.plane(subcache::Family::ROLE, Options::new().ttl(bench::TTL))?;
+    let plane =
+        bench::client(&redis.url)?.plane(subcache::Family::ROLE, Options::new().ttl(bench::TTL))?;
     for_every_key(&data, async |n| {
         let (plane, key) = (plane.tenant(&data.tenants[n % shape.tenants])?, &data.keys[n]);
         plane.set(Key::from(key).subject(plane.subject(key)?), &data.values[n]).await?;
@@ -52,7 +57,10 @@ async fn client_memory(scale: usize) -> Result<()> {
     .await?;
     let change = region.change();
     let held = (change.bytes_allocated - change.bytes_deallocated) as f64 / 1e6;
-    println!("client memory, {} keys and subjects in {} tenants: {held:.1} MB", shape.keys, shape.tenants);
+    println!(
+        "client memory, {} keys and subjects in {} tenants: {held:.1} MB",
+        shape.keys, shape.tenants
+    );
     Ok(())
 }
 

@@ -12,7 +12,8 @@ use crate::measure::{Contender, contender};
 pub async fn near_hit(url: &str, data: Arc<Data>) -> Result<Vec<Contender>> {
     let planes = Planes::new(url, &data, Options::new().near_cache(TTL, 256 << 20))?;
     let moka = moka::sync::Cache::builder().max_capacity(1_000_000).time_to_live(TTL).build();
-    let amalgam = amalgam::Cache::builder().default_options(amalgam::EntryOptions::new(TTL)).try_build()?;
+    let amalgam =
+        amalgam::Cache::builder().default_options(amalgam::EntryOptions::new(TTL)).try_build()?;
     for_every_key(&data, async |n| {
         let value = Arc::new(data.values[n].clone());
         moka.insert(data.flat_keys[n].clone(), value.clone());
@@ -22,7 +23,10 @@ pub async fn near_hit(url: &str, data: Arc<Data>) -> Result<Vec<Contender>> {
     .await?;
     for_every_key(&data, async |n| check(planes.of(n).get(&data.keys[n]).await?, n)).await?;
     Ok(vec![
-        contender!("subcache", 256, [data, planes], |n, _task| check(planes.of(n).get(&data.keys[n]).await?, n)),
+        contender!("subcache", 256, [data, planes], |n, _task| check(
+            planes.of(n).get(&data.keys[n]).await?,
+            n
+        )),
         contender!("moka", 256, [data, moka], |n, _task| check(moka.get(&data.flat_keys[n]), n)),
         contender!("amalgam-cache", 256, [data, amalgam], |n, _task| {
             check(amalgam.try_get(&data.flat_keys[n]).await?, n)
@@ -32,9 +36,13 @@ pub async fn near_hit(url: &str, data: Arc<Data>) -> Result<Vec<Contender>> {
 
 pub fn key_build(data: Arc<Data>) -> Result<Vec<Contender>> {
     let (keyspace, family) = (Keyspace::new("bench", "")?, Family::ROLE);
-    let tenants: Vec<Tenant> = data.tenants.iter().map(|name| name.parse()).collect::<Result<_, _>>()?;
+    let tenants: Vec<Tenant> =
+        data.tenants.iter().map(|name| name.parse()).collect::<Result<_, _>>()?;
     let expected = format!("{keyspace}:role:T:{}:{}", data.tenants[0], data.keys[0]);
-    ensure!(keyspace.key(&family, Some(&tenants[0]), &[&data.keys[0]])? == expected, "the keys differ");
+    ensure!(
+        keyspace.key(&family, Some(&tenants[0]), &[&data.keys[0]])? == expected,
+        "the keys differ"
+    );
     Ok(vec![
         contender!("subcache", 256, [data, keyspace, family, tenants], |n, _task| {
             let tenant = &tenants[n % tenants.len()];
@@ -42,7 +50,8 @@ pub fn key_build(data: Arc<Data>) -> Result<Vec<Contender>> {
             Ok(())
         }),
         contender!("format!", 256, [data, keyspace, family, tenants], |n, _task| {
-            let (prefix, family, tenant) = (keyspace.root_prefix(), family.as_str(), tenants[n % tenants.len()].as_str());
+            let (prefix, family, tenant) =
+                (keyspace.root_prefix(), family.as_str(), tenants[n % tenants.len()].as_str());
             drop(black_box(format!("{prefix}:{family}:T:{tenant}:{}", data.keys[n])));
             Ok(())
         }),

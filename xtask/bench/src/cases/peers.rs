@@ -1,4 +1,6 @@
-//! The Redis peers, with their best settings: no Nagle delay, no timeouts, deep queues.
+//! The Redis peers, with their best settings: no timeouts, deep queues.
+//!
+//! Each has a database of its own, so that the server looks among its keys alone.
 
 use std::sync::Arc;
 
@@ -11,17 +13,35 @@ use redis::IntoConnectionInfo;
 use redis::aio::{ConnectionLike, MultiplexedConnection};
 use redis::io::tcp::TcpSettings;
 
-pub fn tcp() -> TcpSettings {
-    TcpSettings::default().set_nodelay(true)
+/// Whether Nagle's algorithm is on. Under load it merges a peer's commands, and often wins, so
+/// peers run both ways.
+#[derive(Clone, Copy)]
+pub struct Nagle(bool);
+
+impl Nagle {
+    pub const OFF: Self = Self(false);
+    pub const BOTH: [Self; 2] = [Self::OFF, Self(true)];
+
+    pub fn label(self, peer: &str) -> String {
+        format!("{peer}{}", if self.0 { " (Nagle)" } else { "" })
+    }
+
+    pub fn tcp(self) -> TcpSettings {
+        TcpSettings::default().set_nodelay(!self.0)
+    }
 }
 
-pub fn redis_client(url: &str) -> Result<redis::Client> {
-    Ok(redis::Client::open(url.into_connection_info()?.set_tcp_settings(tcp()))?)
+pub fn redis_client(url: &str, nagle: Nagle) -> Result<redis::Client> {
+    Ok(redis::Client::open(url.into_connection_info()?.set_tcp_settings(nagle.tcp()))?)
 }
 
-pub async fn redis(url: &str) -> Result<MultiplexedConnection> {
-    let config = redis::AsyncConnectionConfig::new().set_response_timeout(None).set_pipeline_buffer_size(1024);
-    Ok(redis_client(url)?.get_multiplexed_async_connection_with_config(&config).await?)
+pub async fn redis(url: &str, nagle: Nagle) -> Result<MultiplexedConnection> {
+    let config = redis::AsyncConnectionConfig::new()
+        .set_response_timeout(None)
+        .set_pipeline_buffer_size(1024);
+    Ok(redis_client(&format!("{url}/1"), nagle)?
+        .get_multiplexed_async_connection_with_config(&config)
+        .await?)
 }
 
 pub async fn get(connection: &mut impl ConnectionLike, key: &str) -> Result<Option<Vec<u8>>> {
@@ -36,25 +56,33 @@ pub async fn set(connection: &mut impl ConnectionLike, key: &str, value: &[u8]) 
 
 /// Stores every value as plain JSON.
 pub async fn populate(connection: &(impl ConnectionLike + Clone), data: &Data) -> Result<()> {
-    let store = async |n: usize| set(&mut connection.clone(), &data.flat_keys[n], &data.values[n].encode()).await;
+    let store = async |n: usize| {
+        set(&mut connection.clone(), &data.flat_keys[n], &data.values[n].encode()).await
+    };
     for_every_key(data, store).await
 }
 
-pub async fn fred(url: &str) -> Result<fred::clients::Client> {
+pub async fn fred(url: &str, nagle: Nagle) -> Result<fred::clients::Client> {
     let mut builder = Builder::from_config(Config::from_url(url)?);
-    let client = builder.with_connection_config(|config| config.tcp.nodelay = Some(true)).build()?;
+    let client =
+        builder.with_connection_config(|config| config.tcp.nodelay = Some(!nagle.0)).build()?;
     client.init().await?;
     Ok(client)
 }
 
 pub async fn cached(url: &str) -> Result<Arc<cached::AsyncRedisCache<String, Profile>>> {
-    Ok(cached::AsyncRedisCache::builder("cached").ttl(TTL).connection_string(url).build().await?.into())
+    Ok(cached::AsyncRedisCache::builder("cached")
+        .ttl(TTL)
+        .connection_string(&format!("{url}/2"))
+        .build()
+        .await?
+        .into())
 }
 
 /// Without its memory tier.
 pub async fn amalgam(url: &str) -> Result<amalgam::Cache<Profile>> {
     Ok(amalgam::Cache::builder()
-        .distributed(Arc::new(RedisDistributedCache::connect(url.to_owned()).await?))
+        .distributed(Arc::new(RedisDistributedCache::connect(format!("{url}/3")).await?))
         .serializer(Arc::new(JsonSerializer))
         .default_options(EntryOptions::new(TTL).with_skip_memory(true, true))
         .try_build()?)
@@ -68,16 +96,30 @@ pub mod counted {
         format!("gen:user-{user}")
     }
 
-    pub async fn write(connection: &mut MultiplexedConnection, key: &str, value: &Profile) -> Result<()> {
-        let generation: Option<u64> = redis::Cmd::get(counter(value.id)).query_async(connection).await?;
-        set(connection, key, &[&generation.unwrap_or(0).to_le_bytes()[..], &value.encode()].concat()).await
+    pub async fn write(
+        connection: &mut MultiplexedConnection,
+        key: &str,
+        value: &Profile,
+    ) -> Result<()> {
+        let generation: Option<u64> =
+            redis::Cmd::get(counter(value.id)).query_async(connection).await?;
+        set(
+            connection,
+            key,
+            &[&generation.unwrap_or(0).to_le_bytes()[..], &value.encode()].concat(),
+        )
+        .await
     }
 
-    pub async fn read(connection: &mut MultiplexedConnection, key: &str) -> Result<Option<Profile>> {
+    pub async fn read(
+        connection: &mut MultiplexedConnection,
+        key: &str,
+    ) -> Result<Option<Profile>> {
         let bytes = get(connection, key).await?.unwrap_or_default();
         let Some((stamp, json)) = bytes.split_first_chunk() else { return Ok(None) };
         let Some(value) = Profile::decode(json) else { return Ok(None) };
-        let generation: Option<u64> = redis::Cmd::get(counter(value.id)).query_async(connection).await?;
+        let generation: Option<u64> =
+            redis::Cmd::get(counter(value.id)).query_async(connection).await?;
         Ok((generation.unwrap_or(0) == u64::from_le_bytes(*stamp)).then_some(value))
     }
 

@@ -9,7 +9,7 @@ use fred::prelude::KeysInterface;
 use redis::aio::ConnectionLike;
 use subcache::Options;
 
-use super::peers::{self, counted};
+use super::peers::{self, Nagle, counted};
 use crate::measure::{Contender, contender};
 
 pub async fn subcache(url: &str, data: &Arc<Data>, is_tied: bool) -> Result<Contender> {
@@ -23,16 +23,17 @@ pub async fn subcache(url: &str, data: &Arc<Data>, is_tied: bool) -> Result<Cont
 async fn plain(
     connection: impl ConnectionLike + Clone + Send + 'static,
     fred: fred::clients::Client,
+    nagle: Nagle,
     data: &Arc<Data>,
 ) -> Result<[Contender; 2]> {
     peers::populate(&connection, data).await?;
     let fred_keys: Arc<[fred::types::Key]> = data.flat_keys.iter().map(Into::into).collect();
     Ok([
-        contender!("redis GET", [data, mut connection], |n| {
+        contender!(nagle.label("redis GET"), [data, mut connection], |n| {
             let bytes = peers::get(&mut connection, &data.flat_keys[n]).await?;
             check(bytes.as_deref().and_then(Profile::decode), n)
         }),
-        contender!("fred GET", [data, fred, fred_keys], |n| {
+        contender!(nagle.label("fred GET"), [data, fred, fred_keys], |n| {
             let value: fred::types::Value = fred.get(fred_keys[n].clone()).await?;
             check(value.as_bytes().and_then(Profile::decode), n)
         }),
@@ -47,19 +48,37 @@ async fn amalgam(url: &str, data: &Arc<Data>, is_tagged: bool) -> Result<Contend
         check(cache.try_get(&data.flat_keys[n]).await?, n)
     })
     .await?;
-    Ok(contender!("amalgam-cache", [data, cache], |n| check(cache.try_get(&data.flat_keys[n]).await?, n)))
+    Ok(contender!("amalgam-cache", [data, cache], |n| check(
+        cache.try_get(&data.flat_keys[n]).await?,
+        n
+    )))
 }
 
 pub async fn hit(url: &str, data: Arc<Data>) -> Result<Vec<Contender>> {
     let mut contenders = vec![subcache(url, &data, false).await?];
-    contenders.extend(plain(peers::redis(url).await?, peers::fred(url).await?, &data).await?);
+    for nagle in Nagle::BOTH {
+        contenders.extend(
+            plain(
+                peers::redis(url, nagle).await?,
+                peers::fred(&format!("{url}/1"), nagle).await?,
+                nagle,
+                &data,
+            )
+            .await?,
+        );
+    }
     // These two time out on hundreds of very large values at once.
     if data.values[0].encode().len() < 100_000 {
         let cache = peers::cached(url).await?;
-        let store = async |n: usize| Ok(cache.async_cache_set_ref(&data.flat_keys[n], &data.values[n]).await?);
+        let store = async |n: usize| {
+            Ok(cache.async_cache_set_ref(&data.flat_keys[n], &data.values[n]).await?)
+        };
         for_every_key(&data, store).await?;
         contenders.extend([
-            contender!("cached", [data, cache], |n| check(cache.async_cache_get(&data.flat_keys[n]).await?, n)),
+            contender!("cached", [data, cache], |n| check(
+                cache.async_cache_get(&data.flat_keys[n]).await?,
+                n
+            )),
             amalgam(url, &data, false).await?,
         ]);
     }
@@ -67,24 +86,26 @@ pub async fn hit(url: &str, data: Arc<Data>) -> Result<Vec<Contender>> {
 }
 
 pub async fn subject_hit(url: &str, data: Arc<Data>) -> Result<Vec<Contender>> {
-    let connection = peers::redis(url).await?;
-    counted::populate(&connection, &data).await?;
-    Ok(vec![
-        subcache(url, &data, true).await?,
-        contender!("redis GET, GET", [data, mut connection], |n| {
+    counted::populate(&peers::redis(url, Nagle::OFF).await?, &data).await?;
+    let mut contenders = vec![subcache(url, &data, true).await?, amalgam(url, &data, true).await?];
+    for nagle in Nagle::BOTH {
+        let connection = peers::redis(url, nagle).await?;
+        contenders.push(contender!(nagle.label("redis GET, GET"), [data, mut connection], |n| {
             check(counted::read(&mut connection, &data.flat_keys[n]).await?, n)
-        }),
-        amalgam(url, &data, true).await?,
-    ])
+        }));
+    }
+    Ok(contenders)
 }
 
 pub async fn cluster_hit(url: &str, data: Arc<Data>) -> Result<Vec<Contender>> {
     let seed = url.trim_start_matches("redis+cluster://").split(',').next().unwrap_or_default();
-    let cluster = redis::cluster::ClusterClient::builder([format!("redis://{seed}")]).tcp_settings(peers::tcp());
-    let connection = cluster.build()?.get_async_connection().await?;
-    let fred = peers::fred(&format!("redis-cluster://{seed}")).await?;
     let mut contenders = vec![subcache(url, &data, false).await?];
-    contenders.extend(plain(connection, fred, &data).await?);
+    for nagle in Nagle::BOTH {
+        let cluster = redis::cluster::ClusterClient::builder([format!("redis://{seed}")]);
+        let connection = cluster.tcp_settings(nagle.tcp()).build()?.get_async_connection().await?;
+        let fred = peers::fred(&format!("redis-cluster://{seed}"), nagle).await?;
+        contenders.extend(plain(connection, fred, nagle, &data).await?);
+    }
     Ok(contenders)
 }
 
@@ -94,13 +115,20 @@ pub async fn batch(url: &str, data: Arc<Data>) -> Result<Vec<Contender>> {
         (0..100).map(|step| (first + step * 31 * data.tenants.len()) % data.keys.len()).collect()
     }
     populate(url, &data, false).await?;
-    let (planes, connection) = (Planes::<Profile>::new(url, &data, Options::new())?, peers::redis(url).await?);
+    let (planes, connection) =
+        (Planes::<Profile>::new(url, &data, Options::new())?, peers::redis(url, Nagle::OFF).await?);
     peers::populate(&connection, &data).await?;
     Ok(vec![
         contender!("subcache", [data, planes], |n| {
             let members = members(&data, n);
             let keys: Vec<_> = members.iter().map(|n| &data.keys[*n]).collect();
-            planes.of(n).get_many(keys).await?.into_iter().zip(members).try_for_each(|(found, n)| check(found, n))
+            planes
+                .of(n)
+                .get_many(keys)
+                .await?
+                .into_iter()
+                .zip(members)
+                .try_for_each(|(found, n)| check(found, n))
         }),
         contender!("redis MGET", [data, mut connection], |n| {
             let members = members(&data, n);

@@ -10,21 +10,27 @@ use cached::{ConcurrentCachedAsync, SerializeCachedAsync};
 use futures_util::future::{BoxFuture, try_join_all};
 use subcache::{Key, Loaded, Options};
 
-use super::peers::{self, counted};
+use super::peers::{self, Nagle, counted};
 use crate::measure::{Contender, Tally, contender};
 
 pub async fn set(url: &str, data: Arc<Data>) -> Result<Vec<Contender>> {
     let planes = Planes::new(url, &data, Options::new())?;
-    let (connection, cache) = (peers::redis(url).await?, peers::cached(url).await?);
-    Ok(vec![
-        contender!("subcache", [data, planes], |n| Ok(planes.of(n).set(&data.keys[n], &data.values[n]).await?)),
-        contender!("redis SET PX", [data, mut connection], |n| {
-            peers::set(&mut connection, &data.flat_keys[n], &data.values[n].encode()).await
+    let cache = peers::cached(url).await?;
+    let mut contenders = vec![
+        contender!("subcache", [data, planes], |n| {
+            Ok(planes.of(n).set(&data.keys[n], &data.values[n]).await?)
         }),
         contender!("cached", [data, cache], |n| {
             Ok(cache.async_cache_set_ref(&data.flat_keys[n], &data.values[n]).await?)
         }),
-    ])
+    ];
+    for nagle in Nagle::BOTH {
+        let connection = peers::redis(url, nagle).await?;
+        contenders.push(contender!(nagle.label("redis SET PX"), [data, mut connection], |n| {
+            peers::set(&mut connection, &data.flat_keys[n], &data.values[n].encode()).await
+        }));
+    }
+    Ok(contenders)
 }
 
 pub async fn fill(url: &str, data: Arc<Data>) -> Result<Vec<Contender>> {
@@ -38,7 +44,10 @@ pub async fn fill(url: &str, data: Arc<Data>) -> Result<Vec<Contender>> {
             let loader = || async { Ok::<_, Infallible>(data.values[n].clone()) };
             let value = planes.of(n).get_or_load(cold(&data.keys[n]), loader).await?;
             // A fill that could not store would be quick, and would not fail.
-            ensure!(n % 256 != 0 || planes.of(n).stats().errors == 0, "a fill did not reach the store");
+            ensure!(
+                n % 256 != 0 || planes.of(n).stats().errors == 0,
+                "a fill did not reach the store"
+            );
             check(Some(value), n)
         }),
         contender!("cached", [data, cache], |n| {
@@ -59,36 +68,41 @@ pub async fn fill(url: &str, data: Arc<Data>) -> Result<Vec<Contender>> {
 /// Nine reads to one write, of entries that are tied to subjects, with 100 bumps a second.
 pub async fn mixed(url: &str, data: Arc<Data>) -> Result<Vec<Contender>> {
     populate(url, &data, true).await?;
-    let (planes, connection) = (Planes::<Profile>::new(url, &data, Options::new())?, peers::redis(url).await?);
+    let mut connection = peers::redis(url, Nagle::OFF).await?;
     counted::populate(&connection, &data).await?;
-    let (bumper, mut bumping, users) = (Planes::<Profile>::new(url, &data, Options::new())?, peers::redis(url).await?, data.clone());
+    let (bumper, users) = (Planes::<Profile>::new(url, &data, Options::new())?, data.clone());
     tokio::spawn(async move {
         let mut ticks = tokio::time::interval(Duration::from_millis(10));
         for n in (0..users.keys.len()).cycle().step_by(7).take(360_000) {
             ticks.tick().await;
             bumper.of(n).bump_generation(&bumper.of(n).subject(&users.keys[n])?).await?;
-            counted::bump(&mut bumping, n).await?;
+            counted::bump(&mut connection, n).await?;
         }
         anyhow::Ok(())
     });
-    Ok(vec![
-        contender!("subcache", [data, planes], |n| {
-            let (plane, key, value) = (planes.of(n), &data.keys[n], &data.values[n]);
-            if fastrand::u8(..10) == 0 {
-                Ok(plane.set(Key::from(key).subject(plane.subject(key)?), value).await?)
-            } else {
-                let loader = || async { plane.subject(key).map(|user| Loaded::new(value.clone()).subject(user)) };
-                check(Some(plane.get_or_load(key, loader).await?), n)
-            }
-        }),
-        contender!("redis GET, GET", [data, mut connection], |n| {
-            let key = &data.flat_keys[n];
-            match if fastrand::u8(..10) == 0 { None } else { counted::read(&mut connection, key).await? } {
+    let planes = Planes::<Profile>::new(url, &data, Options::new())?;
+    let mut contenders = vec![contender!("subcache", [data, planes], |n| {
+        let (plane, key, value) = (planes.of(n), &data.keys[n], &data.values[n]);
+        if fastrand::u8(..10) == 0 {
+            Ok(plane.set(Key::from(key).subject(plane.subject(key)?), value).await?)
+        } else {
+            let loader = || async {
+                plane.subject(key).map(|user| Loaded::new(value.clone()).subject(user))
+            };
+            check(Some(plane.get_or_load(key, loader).await?), n)
+        }
+    })];
+    for nagle in Nagle::BOTH {
+        let connection = peers::redis(url, nagle).await?;
+        contenders.push(contender!(nagle.label("redis GET, GET"), [data, mut connection], |n| {
+            let (key, writes) = (&data.flat_keys[n], fastrand::u8(..10) == 0);
+            match if writes { None } else { counted::read(&mut connection, key).await? } {
                 None => counted::write(&mut connection, key, &data.values[n]).await,
                 found => check(found, n),
             }
-        }),
-    ])
+        }));
+    }
+    Ok(contenders)
 }
 
 type Step = Arc<dyn Fn() -> BoxFuture<'static, Result<()>> + Send + Sync>;
@@ -110,7 +124,7 @@ fn clearing(name: &'static str, [store, clear, check_gone]: [Step; 3]) -> Conten
             Ok(Tally { operations: latencies.len() as u64, latencies, untimed })
         })
     };
-    Contender { name, task: Box::new(task) }
+    Contender { name: name.into(), task: Box::new(task) }
 }
 
 macro_rules! step {
@@ -124,12 +138,17 @@ macro_rules! step {
 }
 
 pub async fn clear(url: &str, data: Arc<Data>) -> Result<Vec<Contender>> {
-    let mut connection = peers::redis(url).await?;
-    for start in (0..1_000_000).step_by(10_000) {
-        let pairs: Vec<_> = (start..start + 10_000).map(|n| (format!("foreign:{n}"), n)).collect();
-        redis::Cmd::mset(&pairs).exec_async(&mut connection).await?;
+    // Into Subcache's database and into that of `cached`.
+    for database in [0, 2] {
+        let client = peers::redis_client(&format!("{url}/{database}"), Nagle::OFF)?;
+        for start in (0..1_000_000).step_by(10_000) {
+            let pairs: Vec<_> =
+                (start..start + 10_000).map(|n| (format!("foreign:{n}"), n)).collect();
+            redis::Cmd::mset(&pairs).exec(&mut client.get_connection()?)?;
+        }
     }
-    let (plane, cache) = (Planes::new(url, &data, Options::new())?.of(0).clone(), peers::cached(url).await?);
+    let (plane, cache) =
+        (Planes::new(url, &data, Options::new())?.of(0).clone(), peers::cached(url).await?);
     let ours = [
         step!([plane, data] {
             let entries: Vec<_> = data.keys.iter().zip(&data.values).take(1000).collect();
