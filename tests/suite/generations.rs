@@ -47,14 +47,14 @@ async fn a_deleted_counter_revives_nothing(world: World) {
 
 /// Writes until the stores evict or refuse, in the sizes of entries and fences.
 async fn crowd(world: &World, rounds: usize) {
-    let plane: Plane = world
-        .client()
-        .plane(Family::new("crowd").unwrap(), Options::new().ttl(MINUTE * 9))
-        .unwrap();
+    let plane: Plane =
+        world.client().plane(Family::new("lot").unwrap(), Options::new().ttl(MINUTE * 9)).unwrap();
     let values = [0, 30, 3000].map(|len| "x".repeat(len));
     for _ in 0..rounds {
         // Refusals are what some of these servers are for.
-        let keys: Vec<_> = (0..600).map(|_| fastrand::u32(..).to_string()).collect();
+        let keys: Vec<_> = (0..600)
+            .map(|_| (0..4).map(|_| fastrand::alphanumeric()).collect::<String>())
+            .collect();
         let _ = plane
             .set_many(keys.iter().zip(values.iter().cycle()).map(|(k, v)| (plane.tied(k, k), v)))
             .await;

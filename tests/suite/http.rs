@@ -190,6 +190,7 @@ async fn unstorable_responses_pass_through(world: World) {
         "cache-control: max-age=0",
         "cache-control: max-age=5 | reply-age: 5",
         "expires: 0",
+        "date: Fri, 01 Jan 2021 00:00:00 GMT | reply-expires: Fri, 01 Jan 2021 00:30:00 GMT",
         "vary: accept | reply-vary: *",
         "status: 500",
         "status: 404",
@@ -379,8 +380,11 @@ async fn it_wraps_a_client(world: World) {
     );
     send("POST").await;
     assert_eq!(send("GET").await.outcome(), ("2", false));
+    let with_body = Request::builder().uri(&url).body(Body::from("query")).unwrap();
+    assert!(!Reply::of(client.clone().oneshot(with_body).await.unwrap()).await.is_hit());
+    assert!(layer.invalidate(None, &"/".parse().unwrap()).await.is_err());
     layer.invalidate(None, &url.parse().unwrap()).await.unwrap();
-    assert_eq!((send("GET").await.outcome(), layer.stats().hits), (("3", false), 1));
+    assert_eq!((send("GET").await.outcome(), layer.stats().hits), (("4", false), 1));
 }
 
 #[tokio::test]

@@ -148,3 +148,17 @@ async fn sets_and_floats_round_trip() {
     assert_eq!(plane.get("k").await.unwrap(), Some(value));
     assert_eq!(plane.generation_ttl(), None);
 }
+
+#[tokio::test]
+async fn batches_from_iterators_can_be_spawned() {
+    let plane = roles(&World::start(Backend::memory()).client());
+    let task = tokio::spawn(async move {
+        let pairs = [("a".to_owned(), "1".to_owned()), ("b".into(), "2".into())];
+        plane.set_many(pairs.iter().map(|(key, value)| (key, value))).await.unwrap();
+        plane.invalidate_many(pairs.iter().map(|(key, _)| key).skip(1)).await.unwrap();
+        let found = plane.get_many(pairs.iter().map(|(key, _)| key)).await.unwrap();
+        let loader = |_| async { Ok::<_, ()>(vec![String::from("3")]) };
+        (found, plane.get_many_or_load(pairs.iter().map(|(key, _)| key), loader).await.unwrap())
+    });
+    assert_eq!(task.await.unwrap(), (vec![Some("1".into()), None], vec!["1".into(), "3".into()]));
+}

@@ -125,3 +125,20 @@ async fn jitter_only_shortens() {
     let allowed = world.now() + MINUTE / 2 - millis(2)..=world.now() + MINUTE;
     assert!(deadlines.len() > 150 && deadlines.iter().all(|deadline| allowed.contains(deadline)));
 }
+
+#[tokio::test(start_paused = true)]
+async fn waiters_share_the_value_that_stood_in_for_a_failed_load() {
+    let world = World::start(Backend::memory());
+    let plane: Plane =
+        world.client().plane(Family::ROLE, options().stale_if_error(MINUTE)).unwrap();
+    plane.put("k", "old").await;
+    world.pass(MINUTE).await;
+    let loader = || async {
+        tokio::time::sleep(millis(50)).await;
+        Err::<String, _>(())
+    };
+    let values =
+        futures_util::future::join_all((0..100).map(|_| plane.get_or_load("k", loader))).await;
+    assert!(values.into_iter().all(|value| value.unwrap() == "old"));
+    assert_eq!(plane.stats().loads, 1);
+}

@@ -41,7 +41,8 @@ async fn calls_leave_a_deposed_primary_that_is_still_alive() {
         || sentinel.command::<(String, u16)>("SENTINEL GET-MASTER-ADDR-BY-NAME main").unwrap().1;
     eventually("the replica is named", async || named() == new.port()).await;
 
-    a.invalidate("k").await.unwrap();
+    // An `Ok` from the old primary would leave the entry on the new one.
+    eventually("it is invalidated", async || a.invalidate("k").await.is_ok()).await;
     assert!(!new.query::<bool>(&["EXISTS", &world.key("role:k")]).unwrap());
     assert!(old.is_primary());
     eventually("a reader follows", async || {
@@ -146,8 +147,10 @@ async fn an_invalidation_needs_a_connected_replicas_answer() {
 async fn replicas_can_be_required_and_a_full_primary_still_invalidates() {
     let alone = world(Topology::Redis);
     let required = backend_any::connect(&format!("{}?replicas=1", alone.url())).unwrap();
-    let error = roles(&Client::new(required, alone.keyspace.clone())).clear().await.unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::Unconfirmed);
+    let plane = roles(&Client::with_options(required, alone.keyspace.clone(), alone.options()));
+    plane.put(plane.tied("k", "u1"), "v").await;
+    let error = plane.bump_generation(&plane.subject("u1").unwrap()).await.unwrap_err();
+    assert_eq!((error.kind(), plane.has("k").await), (ErrorKind::Unconfirmed, false));
 
     let world = world(Topology::Sentinel);
     let plane = roles(&world.client());
@@ -156,6 +159,18 @@ async fn replicas_can_be_required_and_a_full_primary_still_invalidates() {
     plane.invalidate("absent").await.unwrap();
     plane.bump("u1").await;
     assert!(!plane.has("k").await);
+}
+
+#[tokio::test]
+async fn frozen_sentinels_do_not_stop_a_client() {
+    let world = world(Topology::Sentinel);
+    let sentinels = &world.deployment.as_ref().unwrap().sentinels;
+    sentinels[..2].iter().for_each(|sentinel| sentinel.freeze().unwrap());
+    let plane = roles(&world.client_with_timeout(millis(90)));
+    eventually("the third is believed", async || plane.available().await).await;
+    sentinels[2].freeze().unwrap();
+    tokio::time::sleep(millis(2100)).await;
+    eventually("the last primary is kept", async || plane.available().await).await;
 }
 
 /// How many keys a server has been asked for.

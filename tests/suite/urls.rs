@@ -33,6 +33,7 @@ fn malformed_urls_name_their_cause_but_no_password() {
         ("memcached://a,,b", "empty item"),
         ("memcached://a b", "malformed"),
         ("memcached://h?ca=x", "memcached+tls://"),
+        ("memcached+unix:///s?pass=s3cr3t", "no options"),
         ("memcached+unix://relative", "must be absolute"),
         ("memcached+tls://h?ca=/no/such/file", "`ca` file"),
         ("memcached://u:1#s3cr3t@h", "percent-encode"),

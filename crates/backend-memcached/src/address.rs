@@ -46,6 +46,8 @@ pub(crate) fn parse(url: &str) -> Result<Vec<Address>, Error> {
         #[cfg(not(feature = "tls"))]
         Some("+tls") => Err(Error::new(ErrorKind::Unsupported, "this URL needs the `tls` feature")),
         #[cfg(unix)]
+        Some("+unix") if _rest.contains('?') => Err(malformed("a socket takes no options")),
+        #[cfg(unix)]
         Some("+unix") => _rest.split(',').map(socket).collect(),
         _ => Err(malformed("its scheme is not memcached, memcached+tls or memcached+unix")),
     }

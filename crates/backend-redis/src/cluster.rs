@@ -1,6 +1,7 @@
 //! Routing by slot. Only redirects are followed, because they prove that a command did not run.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures_util::future::{join_all, select_ok};
@@ -23,6 +24,7 @@ const UNOWNED: u16 = u16::MAX;
 pub(crate) struct Cluster {
     seeds: Vec<Arc<Node>>,
     map: RwLock<Arc<Map>>,
+    refreshes: AtomicUsize,
     /// When the map was last asked for, and what came of it. Held while asking.
     refreshed: tokio::sync::Mutex<Option<(Instant, Result<(), Error>)>>,
 }
@@ -74,7 +76,12 @@ impl Routes {
 impl Cluster {
     pub(crate) fn new(seeds: Vec<Client>) -> Arc<Self> {
         let seeds = seeds.into_iter().map(|client| Node::new(client, Role::Any)).collect();
-        Arc::new(Self { seeds, map: RwLock::default(), refreshed: tokio::sync::Mutex::default() })
+        Arc::new(Self {
+            seeds,
+            map: RwLock::default(),
+            refreshes: 0.into(),
+            refreshed: tokio::sync::Mutex::default(),
+        })
     }
 
     fn map(&self) -> Arc<Map> {
@@ -197,7 +204,11 @@ impl Cluster {
     /// Asks the nodes in a staggered race, so that dead ones cost little and most are not asked.
     async fn fetch_map(&self) -> Result<Map, Error> {
         let old = self.map();
-        let asks: Vec<_> = (self.seeds.iter().chain(old.nodes()).zip(0..))
+        let mut nodes: Vec<_> = self.seeds.iter().chain(old.nodes()).collect();
+        // A node that is cut off from the others answers promptly, and wrongly.
+        let first = self.refreshes.fetch_add(1, Relaxed) % nodes.len().max(1);
+        nodes.rotate_left(first);
+        let asks: Vec<_> = (nodes.into_iter().zip(0..))
             .map(|(node, turn)| {
                 let old = &old;
                 Box::pin(async move {

@@ -4,12 +4,13 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use redis::Client;
 use subcache::store::{Request, Response};
 use subcache::{Error, ErrorKind};
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::error::unavailable;
 use crate::node::{Node, Role};
@@ -19,8 +20,11 @@ use crate::replicas::Replication;
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 /// After this long without calls, the next one waits for the check.
 const LONGEST_TRUST: Duration = Duration::from_secs(2);
-/// Short enough that one frozen sentinel does not use up a call's deadline.
-const ANSWER_TIMEOUT: Duration = Duration::from_millis(300);
+/// Once one sentinel has answered, how long the rest of a majority is waited for.
+const GRACE: Duration = Duration::from_millis(100);
+/// Calls wait no longer for silent sentinels, whose loss should not take the primary with it.
+const PATIENCE: Duration = Duration::from_millis(300);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) struct Sentinels {
     sentinels: Vec<Arc<Node>>,
@@ -32,10 +36,14 @@ pub(crate) struct Sentinels {
 #[derive(Default)]
 struct Known {
     primary: Option<Arc<Node>>,
+    /// The configuration epoch in which it was named.
+    epoch: u64,
     /// When the last finished check began; `None` once the primary has failed.
     checked: Option<Instant>,
     /// When the last check in the background began.
     checking: Option<Instant>,
+    /// When the sentinels were first asked since their last answer.
+    unanswered: Option<Instant>,
 }
 
 impl Sentinels {
@@ -82,49 +90,66 @@ impl Sentinels {
             let is_within =
                 |since: Option<Instant>, limit| since.is_some_and(|at| at.elapsed() < limit);
             if let Some(primary) = known.primary.clone()
-                && is_within(known.checked, LONGEST_TRUST)
+                && (is_within(known.checked, LONGEST_TRUST)
+                    || known.unanswered.is_some_and(|since| since.elapsed() >= PATIENCE))
             {
                 if !is_within(known.checked.max(known.checking), CHECK_INTERVAL) {
                     known.checking = Some(Instant::now());
                     drop(known);
-                    let sentinels = self.clone();
-                    tokio::spawn(async move { sentinels.resolve().await.is_ok() });
+                    tokio::spawn(self.clone().poll_sentinels());
                 }
                 return Ok(primary);
             }
             known.primary.clone()
         };
-        // With no sentinel to ask, nobody can have deposed it either, as far as we can tell.
-        self.resolve().await.or_else(|error| last.ok_or(error))
+        let Some(last) = last else { return self.resolve().await };
+        Ok(timeout(PATIENCE, self.resolve()).await.ok().and_then(Result::ok).unwrap_or(last))
+    }
+
+    /// A task of its own, so that it gets somewhere even if every caller times out first.
+    async fn resolve(self: &Arc<Self>) -> Result<Arc<Node>, Error> {
+        let polled = tokio::spawn(self.clone().poll_sentinels()).await;
+        polled.unwrap_or_else(|_| Err(unavailable("the runtime is shutting down")))
     }
 
     /// Sentinels learn of a failover one by one, so believe the newest configuration.
-    async fn resolve(&self) -> Result<Arc<Node>, Error> {
-        let began = Instant::now();
-        let answers = join_all(self.sentinels.iter().map(|sentinel| self.ask(sentinel))).await;
+    async fn poll_sentinels(self: Arc<Self>) -> Result<Arc<Node>, Error> {
+        let (began, majority) = (Instant::now(), self.sentinels.len() / 2 + 1);
+        self.known.lock().unanswered.get_or_insert(began);
+        let ask = |sentinel: &Arc<Node>| tokio::spawn(self.clone().ask(sentinel.clone()));
+        let mut asks: FuturesUnordered<_> = self.sentinels.iter().map(ask).collect();
+        let (mut answers, mut cause) = (Vec::new(), unavailable("none has answered"));
+        let mut deadline = began + ANSWER_TIMEOUT;
+        while answers.len() < majority
+            && let Ok(Some(Ok(answer))) = timeout_at(deadline, asks.next()).await
+        {
+            match answer {
+                Ok(answer) => {
+                    answers.push(answer);
+                    deadline = deadline.min(Instant::now() + GRACE);
+                }
+                Err(error) => cause = error,
+            }
+        }
+
         let mut known = self.known.lock();
-        let is_newest = known.checked.is_none_or(|checked| checked <= began);
+        // Epochs restart when sentinels are set up anew, but a minority may just be cut off.
+        let may_go_back = answers.len() >= majority && known.checked.is_none();
         known.checked = known.checked.max(Some(began));
-        let Some((_, host, port)) = answers.iter().flatten().max() else {
-            let cause = answers.into_iter().find_map(Result::err);
-            let cause = cause.unwrap_or_else(|| unavailable("there are none"));
-            return Err(Error::caused_by(
-                ErrorKind::Unavailable,
-                "no sentinel names a primary",
-                cause,
-            ));
+        let (epoch, host, port) = answers.into_iter().max().ok_or_else(|| {
+            Error::caused_by(ErrorKind::Unavailable, "no sentinel names a primary", cause)
+        })?;
+        known.unanswered = None;
+        let primary = match &known.primary {
+            Some(primary) if epoch < known.epoch && !may_go_back => return Ok(primary.clone()),
+            Some(primary) if primary.address == format!("{host}:{port}") => primary.clone(),
+            _ => Node::like(&self.template, &host, port, Role::Primary),
         };
-        Ok(match &known.primary {
-            Some(primary) if !is_newest || primary.address == format!("{host}:{port}") => {
-                primary.clone()
-            }
-            _ => {
-                known.primary.insert(Node::like(&self.template, host, *port, Role::Primary)).clone()
-            }
-        })
+        known.epoch = epoch;
+        Ok(known.primary.insert(primary).clone())
     }
 
-    async fn ask(&self, sentinel: &Node) -> Result<(u64, String, u16), Error> {
+    async fn ask(self: Arc<Self>, sentinel: Arc<Node>) -> Result<(u64, String, u16), Error> {
         let command = |name| redis::cmd("SENTINEL").arg(name).arg(&self.service).take();
         let asking = async {
             let state: HashMap<String, String> = sentinel.query(&command("MASTER")).await?;

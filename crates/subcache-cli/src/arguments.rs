@@ -132,9 +132,11 @@ pub struct Plane {
 pub struct Entry {
     #[command(flatten)]
     pub plane: Plane,
-    /// The logical key, or its segments; in the cache family, the URL
-    #[arg(required = true)]
-    key: Vec<String>,
+    /// The logical key; in the cache family, the URL
+    key: String,
+    /// A further segment of the key
+    #[arg(long = "segment", value_name = "SEGMENT", conflicts_with = "auth")]
+    segments: Vec<String>,
     /// In the cache family, whose response
     #[arg(long, value_name = "anon|master|DIGEST")]
     auth: Option<String>,
@@ -146,7 +148,7 @@ pub struct Narrowing {
     family: Option<Family>,
     #[arg(long)]
     tenant: Option<Tenant>,
-    /// Every auth variant of this URL
+    /// Every auth variant of exactly this URL, in --tenant or else among untenanted responses
     #[arg(long, value_name = "URL")]
     resource: Option<String>,
 }
@@ -186,12 +188,13 @@ impl Global {
 
 impl Entry {
     pub fn key(&self) -> Result<Key<'_>> {
-        match (&self.key[..], &self.auth) {
-            ([url], Some(auth)) => Ok(Key::response(url, parse_auth(auth)?)?),
-            (_, None) if self.plane.family != Family::CACHE => {
-                Ok(self.key.iter().map(String::as_str).collect::<Vec<_>>()[..].into())
+        match &self.auth {
+            Some(auth) => Ok(Key::response(&self.key, parse_auth(auth)?)?),
+            None if self.plane.family != Family::CACHE => {
+                let segments = [&self.key].into_iter().chain(&self.segments);
+                Ok(segments.map(String::as_str).collect::<Vec<_>>()[..].into())
             }
-            _ => bail!("an entry of the cache family is named by one URL and --auth"),
+            _ => bail!("an entry of the cache family is named by its URL and --auth"),
         }
     }
 }

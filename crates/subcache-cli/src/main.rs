@@ -10,6 +10,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::Parser;
+use clap::error::{ContextKind, ContextValue};
 use keyspace_core::Rest;
 use serde_json::json;
 use subcache::{Client, ClientOptions, Family, Resource};
@@ -18,7 +19,19 @@ use crate::arguments::{Arguments, Command, Global, parse_auth};
 use crate::output::{Report, Status, escape};
 
 fn main() -> ExitCode {
-    let Arguments { command, global } = Arguments::parse();
+    let Arguments { command, global } = Arguments::try_parse().unwrap_or_else(|mut error| {
+        // A misplaced argument may be a URL with its password.
+        for kind in
+            [ContextKind::InvalidArg, ContextKind::InvalidSubcommand, ContextKind::InvalidValue]
+        {
+            if let Some(ContextValue::String(text)) = error.get(kind)
+                && (text.contains('@') || text.contains("://"))
+            {
+                error.insert(kind, ContextValue::String("<URL>".into()));
+            }
+        }
+        error.exit()
+    });
     let run = || {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let report = runtime.block_on(run(command, &global));

@@ -118,6 +118,8 @@ fn bad_input_exits_with_2_and_names_its_cause() {
         ("set role k {s3cr3t --ttl 1m", "not JSON"),
         ("set role k 1 --ttl soon", "--ttl"),
         ("set role k 1", "--ttl"),
+        ("invalidate role k other", "unexpected argument"),
+        ("redis://:s3cr3t@h stats", "unrecognized subcommand"),
         ("--namespace * stats", "the namespace may not contain '*'"),
         ("--url redis://u:s3cr3t@h:port stats", "invalid port"),
     ] {
@@ -150,7 +152,10 @@ async fn the_command_and_the_library_share_entries() {
             .set(Key::from(["a", "b"]).subject(roles.subject("u1").unwrap()), &[1, 2])
             .await
             .unwrap();
-        assert_eq!(operator.json("get role a b"), json!({ "hit": true, "value": [1, 2] }));
+        assert_eq!(
+            operator.json("get role a --segment b"),
+            json!({ "hit": true, "value": [1, 2] })
+        );
         operator.ok("bump role u1");
         assert_eq!(roles.get(["a", "b"]).await.unwrap(), None);
 

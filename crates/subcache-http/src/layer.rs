@@ -10,7 +10,7 @@ use futures_util::future::BoxFuture;
 use http::uri::Scheme;
 use http::{HeaderName, HeaderValue, Method, Request, Response, Uri, request};
 use http_body::Body;
-use subcache::{Client, Error, Family, Options, Stats, SubCache, Tenant};
+use subcache::{Client, Error, ErrorKind, Family, Options, Stats, SubCache, Tenant};
 use tokio::sync::Semaphore;
 use tower::{Layer, Service};
 
@@ -86,7 +86,12 @@ impl CacheLayer {
     }
 
     /// Invalidates every response for the host and path of `url`, as a write to it would.
+    ///
+    /// A `url` without a host is refused.
     pub async fn invalidate(&self, tenant: Option<&Tenant>, url: &Uri) -> Result<(), Error> {
+        if url.host().is_none() {
+            return Err(Error::new(ErrorKind::InvalidInput, "the URL to invalidate has no host"));
+        }
         let plane = self.0.plane_of(tenant)?;
         plane.invalidate_group(&plane.group(&Location::of_uri(url).host_and_path())?).await
     }
@@ -129,7 +134,7 @@ where
     S: Service<Request<In>, Response = Response<Out>> + Clone + Send + 'static,
     S::Future: Send,
     S::Error: Send,
-    In: Send + 'static,
+    In: Body + Send + 'static,
     Out: Body<Data = Bytes> + Send + 'static,
     Out::Error: Send,
 {
@@ -146,7 +151,9 @@ where
         let clone = self.inner.clone();
         let mut inner = std::mem::replace(&mut self.inner, clone);
         let (shared, (head, body)) = (self.layer.0.clone(), request.into_parts());
-        let caller = (shared.classify)(&head);
+        let mut caller = (shared.classify)(&head);
+        // The key does not cover a body.
+        caller.auth = caller.auth.filter(|_| body.is_end_stream());
         let send = move |head| inner.call(Request::from_parts(head, body));
 
         if !head.method.is_safe() {

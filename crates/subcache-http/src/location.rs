@@ -20,9 +20,11 @@ impl<'a> Location<'a> {
 
     pub(crate) fn of(request: &'a request::Parts) -> Self {
         let uri = &request.uri;
+        // A request that a handler sends on to another server keeps its extensions.
         #[cfg(feature = "axum")]
-        let uri =
-            request.extensions.get::<axum::extract::OriginalUri>().map_or(uri, |whole| &whole.0);
+        let uri = (request.extensions.get::<axum::extract::OriginalUri>())
+            .filter(|whole| whole.authority() == uri.authority())
+            .map_or(uri, |whole| &whole.0);
         let mut location = Self::of_uri(uri);
         for header in request.headers.get_all(HOST) {
             match Authority::try_from(header.as_bytes()) {

@@ -78,7 +78,10 @@ pub(crate) fn is_plain_read(request: &request::Parts, auth: Auth) -> bool {
 
 /// How old a response was on arrival.
 pub(crate) fn age(headers: &HeaderMap) -> Duration {
-    Duration::from_secs(list(headers, header::AGE).find_map(|age| age.parse().ok()).unwrap_or(0))
+    let stated = list(headers, header::AGE).find_map(|age| age.parse().ok());
+    let apparent =
+        headers.typed_get::<Date>().and_then(|date| SystemTime::from(date).elapsed().ok());
+    Duration::from_secs(stated.max(apparent.map(|age| age.as_secs())).unwrap_or(0))
 }
 
 /// How long a response may be reused for `auth`, up to `longest`. `None` if not at all.

@@ -55,13 +55,19 @@ impl Shared {
         let _change = self.changes.begin(Dependency::key(&subject.key));
         // Churn goes first. A load that learns of this subject reads the subject and then churn,
         // so if it sees the new generation, it also sees that something was bumped.
-        self.dispatcher.write_one(Kind::Invalidation, Action::Delete.on(&self.churn_key)).await?;
-        match self.advance(subject).await {
-            Ok(Some(number)) => Ok(Generation(number)),
-            Err(error) if error.kind() != ErrorKind::Refused => Err(error),
+        let churn = Action::Delete.on(&self.churn_key);
+        let churned = match self.dispatcher.write_one(Kind::Invalidation, churn).await {
+            // The primary has it, so the subject can still be revoked there.
+            Err(error) if error.kind() == ErrorKind::Unconfirmed => Err(error),
+            result => Ok(result?),
+        };
+        let generation = match self.advance(subject).await {
+            Ok(Some(number)) => Generation(number),
+            Err(error) if error.kind() != ErrorKind::Refused => return Err(error),
             // Deleting has the same effect, and works on a full server.
-            _ => self.remove(&subject.key).await.map(|()| Generation::NEVER_CURRENT),
-        }
+            _ => self.remove(&subject.key).await.map(|()| Generation::NEVER_CURRENT)?,
+        };
+        churned.map(|_| generation)
     }
 
     /// Moves the counter to a value that no other bump returns.

@@ -59,7 +59,8 @@ impl<'a> Key<'a> {
 
     /// Ties the entry to a subject, so that it dies when the subject is bumped.
     ///
-    /// Reads need not repeat it. One that does misses unless the entry has that tie.
+    /// Every `set` and load must name it, because each stores only the ties that it is given.
+    /// A `get` need not; one that does misses unless the entry has that tie.
     pub fn subject(mut self, subject: Subject) -> Self {
         self.extras.get_or_insert_default().ties.push(subject.key);
         self

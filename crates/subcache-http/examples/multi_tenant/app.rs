@@ -139,7 +139,11 @@ async fn authenticate(
         auth: Auth::session(&token),
         roles_subject,
     });
-    Ok(next.run(request).await)
+    if request.method().is_safe() {
+        return Ok(next.run(request).await);
+    }
+    // A client that hangs up must not stop a handler between its write and its invalidation.
+    Ok(tokio::spawn(next.run(request)).await?)
 }
 
 async fn log_in(
@@ -152,8 +156,8 @@ async fn log_in(
     if !database.has_tenant(tenant).await? {
         database.write(tenant, "roles", &user, &["admin"]).await?;
     }
-    let secret = database.read(tenant, "secret", &user).await?.unwrap_or(random_text()?);
-    database.write(tenant, "secret", &user, &secret).await?;
+    database.insert(tenant, "secret", &user, &random_text()?).await?;
+    let secret: Option<String> = database.read(tenant, "secret", &user).await?;
     let token = random_text()?;
     database.write(tenant, "session", &token, &(user, secret)).await?;
     Ok(token)

@@ -41,10 +41,28 @@ impl Database {
         id: &str,
         row: &impl Serialize,
     ) -> Result<()> {
+        Ok(fs::rename(self.draft(tenant, row).await?, self.path(tenant, table, id)).await?)
+    }
+
+    /// Writes a row only if there is none.
+    pub async fn insert(
+        &self,
+        tenant: &str,
+        table: &str,
+        id: &str,
+        row: &impl Serialize,
+    ) -> Result<()> {
+        let draft = self.draft(tenant, row).await?;
+        let linked = fs::hard_link(&draft, self.path(tenant, table, id)).await;
+        fs::remove_file(draft).await?;
+        ignoring(ErrorKind::AlreadyExists, linked)
+    }
+
+    async fn draft(&self, tenant: &str, row: &impl Serialize) -> Result<PathBuf> {
         let draft = self.path(tenant, "draft", &random_text()?);
         fs::create_dir_all(self.0.join(file_name(tenant))).await?;
         fs::write(&draft, serde_json::to_vec(row)?).await?;
-        Ok(fs::rename(draft, self.path(tenant, table, id)).await?)
+        Ok(draft)
     }
 
     pub async fn has_tenant(&self, tenant: &str) -> Result<bool> {
@@ -52,8 +70,12 @@ impl Database {
     }
 
     pub async fn remove_tenant(&self, tenant: &str) -> Result<()> {
-        Ok(fs::remove_dir_all(self.0.join(file_name(tenant))).await?)
+        ignoring(ErrorKind::NotFound, fs::remove_dir_all(self.0.join(file_name(tenant))).await)
     }
+}
+
+fn ignoring(kind: ErrorKind, result: std::io::Result<()>) -> Result<()> {
+    Ok(result.or_else(|error| if error.kind() == kind { Ok(()) } else { Err(error) })?)
 }
 
 pub fn random_text() -> Result<String> {

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 
-use crate::record::Shape;
+use crate::record::{Seal, Shape};
 use crate::store::Bytes;
 
 #[derive(Default)]
@@ -15,6 +15,16 @@ pub(crate) struct Flights {
     seats: Mutex<HashMap<Arc<str>, Seat>>,
     /// Ticks as each load begins, to order loads against calls.
     loads: AtomicU64,
+    refreshing: Arc<Mutex<HashSet<Seal>>>,
+}
+
+/// The right to refresh an entry, which one caller in the process has at a time.
+pub(super) struct Refresh(Arc<Mutex<HashSet<Seal>>>, Seal);
+
+impl Drop for Refresh {
+    fn drop(&mut self) {
+        self.0.lock().remove(&self.1);
+    }
 }
 
 /// One key's place in a flight.
@@ -56,6 +66,11 @@ impl Flights {
     #[inline]
     pub(super) fn now(&self) -> u64 {
         self.loads.load(SeqCst)
+    }
+
+    pub(super) fn begin_refresh(&self, entry: Seal) -> Option<Refresh> {
+        let is_first = self.refreshing.lock().insert(entry);
+        is_first.then(|| Refresh(self.refreshing.clone(), entry))
     }
 
     pub(super) fn begin_load(&self) -> u64 {

@@ -6,6 +6,7 @@ mod run;
 
 use std::collections::HashMap;
 use std::fmt;
+use std::pin::pin;
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -73,7 +74,8 @@ impl<V: 'static> SubCache<V> {
     /// One caller loads, across all processes, while the others wait. A value that was
     /// invalidated while it was loading goes to its own caller but is never served to a later
     /// one. If the store is down or the value cannot be stored, the caller still gets it; that
-    /// is logged and counted as an error.
+    /// is logged and counted as an error. The loader must not block its thread, or its lease
+    /// cannot be renewed.
     ///
     /// ```
     /// # use subcache::*;
@@ -138,10 +140,17 @@ impl<V: 'static> SubCache<V> {
         let plane = self.plane();
         let began = plane.client.flights.now();
         let found = self.typed.look_up(&target).instrument(plane.span("get")).await;
-        Ok(match found {
-            Ok((Some(value), reading)) if !plane.is_due(&reading.verdict) => First::Hit(value),
-            found => First::Wanted(Box::new(Want::new(target, began, found.ok()))),
-        })
+        let (found, refresh) = match found {
+            Ok((Some(value), reading)) => {
+                let is_due = plane.is_due(&reading.verdict);
+                match is_due.then(|| plane.client.flights.begin_refresh(target.seal)).flatten() {
+                    None => return Ok(First::Hit(value)),
+                    refresh => (Some((Some(value), reading)), refresh),
+                }
+            }
+            found => (found.ok(), None),
+        };
+        Ok(First::Wanted(Box::new(Want::new(target, began, found, refresh))))
     }
 
     async fn load_one<L: Into<Loaded<V>>, E, F: Future<Output = Result<L, E>>>(
@@ -150,8 +159,9 @@ impl<V: 'static> SubCache<V> {
         loader: impl FnOnce() -> F,
     ) -> Result<V, LoadError<E>> {
         let (began, mut wants) = (want.began, [want]);
-        let fill = self.typed.fill(&mut wants, began, |_| one(loader));
-        fill.instrument(self.plane().span("load")).await?;
+        pin!(self.typed.fill(&mut wants, began, |_| one(loader)))
+            .instrument(self.plane().span("load"))
+            .await?;
         let [want] = wants;
         Ok(want.into_value())
     }
@@ -161,9 +171,23 @@ impl<V: 'static> SubCache<V> {
     /// The loader is called at most once, with the keys that are missing or due for a refresh,
     /// and returns one value for each in the same order. To cache "not found", make `V` an
     /// `Option`.
-    pub async fn get_many_or_load<'k, K, L, E, F>(
+    pub fn get_many_or_load<'k, K, L, E, F>(
         &self,
         keys: impl IntoIterator<Item = K>,
+        loader: impl FnOnce(Vec<K>) -> F,
+    ) -> impl Future<Output = Result<Vec<V>, LoadError<E>>>
+    where
+        K: Into<Key<'k>> + Clone,
+        F: Future<Output = Result<Vec<L>, E>>,
+        L: Into<Loaded<V>>,
+        V: Clone,
+    {
+        self.load_many(keys.into_iter().collect(), loader)
+    }
+
+    async fn load_many<'k, K, L, E, F>(
+        &self,
+        keys: Vec<K>,
         loader: impl FnOnce(Vec<K>) -> F,
     ) -> Result<Vec<V>, LoadError<E>>
     where
@@ -173,22 +197,32 @@ impl<V: 'static> SubCache<V> {
         V: Clone,
     {
         let _timer = self.plane().time("get_many_or_load");
-        let keys: Vec<K> = keys.into_iter().collect();
         let began = self.plane().client.flights.now();
         // For each key, its value or its place in `wants`.
         let mut sources = Vec::with_capacity(keys.len());
-        let (mut wants, mut wanted_keys, mut places) = (Vec::new(), Vec::new(), HashMap::new());
+        let (mut wants, mut wanted_keys, mut places) =
+            (Vec::<Want<V>>::new(), Vec::new(), HashMap::new());
         for window in keys.chunks(WINDOW) {
             let firsts = join_all(window.iter().map(|key| self.first(key.clone().into())));
             for (first, key) in firsts.await.into_iter().zip(window) {
                 sources.push(match first.map_err(LoadError::Invalid)? {
                     First::Hit(value) => Ok(value),
                     First::Wanted(want) => {
-                        Err(*places.entry(want.target.entry().to_owned()).or_insert_with(|| {
-                            wants.push(*want);
-                            wanted_keys.push(key);
-                            wants.len() - 1
-                        }))
+                        let place =
+                            *places.entry(want.target.entry().to_owned()).or_insert(wants.len());
+                        match wants.get(place) {
+                            None => {
+                                wants.push(*want);
+                                wanted_keys.push(key);
+                            }
+                            Some(earlier) if earlier.target.ties().eq(want.target.ties()) => {}
+                            Some(_) => {
+                                let message =
+                                    "the batch has one key twice, with different subjects";
+                                return Err(LoadError::Invalid(Error::invalid(message)));
+                            }
+                        }
+                        Err(place)
                     }
                 });
             }

@@ -7,7 +7,7 @@ use futures_util::future::{Either, join_all, select};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Loaded;
-use super::flights::{Claim, Seat};
+use super::flights::{Claim, Refresh, Seat};
 use super::lease::{Lease, Sighting};
 use crate::dispatch::WINDOW;
 use crate::plane::{Plane, Typed};
@@ -31,6 +31,7 @@ pub(super) struct Want<V> {
     /// `None` if the store could not be read, so that nothing will be stored.
     seen: Option<Sighting>,
     lease: Option<Lease>,
+    _refresh: Option<Refresh>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -42,11 +43,16 @@ enum Need {
 }
 
 impl<V> Want<V> {
-    pub(super) fn new(target: Target, began: u64, found: Option<(Option<V>, Reading)>) -> Self {
+    pub(super) fn new(
+        target: Target,
+        began: u64,
+        found: Option<(Option<V>, Reading)>,
+        _refresh: Option<Refresh>,
+    ) -> Self {
         let seen = found.as_ref().map(|(_, reading)| Sighting::new(&target, reading));
         let value = found.and_then(|(value, _)| value);
         let need = if value.is_some() { Need::Refresh } else { Need::Value };
-        Self { target, began, value, need, seen, lease: None }
+        Self { target, began, value, need, seen, lease: None, _refresh }
     }
 
     pub(super) fn into_value(self) -> V {
@@ -98,12 +104,13 @@ impl Plane {
 
 /// Runs a step for every item, a window at a time.
 macro_rules! for_each {
-    ($items:expr, $step:expr) => {
+    ($items:expr, |$item:pat_param| $step:expr) => {
         if let [only] = &mut $items[..] {
-            std::iter::once(only).map($step).next().expect("there is one item").await;
+            let $item = only;
+            $step.await;
         } else {
             for window in $items.chunks_mut(WINDOW) {
-                let steps = join_all(window.iter_mut().map($step));
+                let steps = join_all(window.iter_mut().map(|$item| $step));
                 steps.await;
             }
         }
@@ -156,9 +163,12 @@ impl<V: 'static> Typed<V> {
             Err(error) => LoadError::Loader(error),
         };
         for_each!(wants, |want| want.release(plane));
-        drop(claim);
         if matches!(error, LoadError::Loader(_)) {
-            for_each!(wants, |want| self.fall_back(want));
+            // Those who wait can use what is validated from here on, and spare the source.
+            let validation_began = plane.client.flights.begin_load();
+            let mut jobs: Vec<_> = wants.iter_mut().map(|want| (want, None)).collect();
+            for_each!(jobs, |(want, shared)| self.fall_back(want, shared));
+            claim.land(validation_began, plane.shape, jobs.into_iter().map(|job| job.1).collect());
         }
         if wants.iter().any(Want::is_missing) { Err(error) } else { Ok(()) }
     }
@@ -264,7 +274,7 @@ impl<V: 'static> Typed<V> {
     }
 
     /// After a failed load, serves what the store still vouches for.
-    async fn fall_back(&self, want: &mut Want<V>) {
+    async fn fall_back(&self, want: &mut Want<V>, shared: &mut Option<Bytes>) {
         let (plane, grace) = (&self.plane, self.plane.settings.stale_if_error);
         let was_refreshing = want.value.is_some();
         if !want.is_missing() || want.seen.is_none() || (grace.is_zero() && !was_refreshing) {
@@ -280,6 +290,7 @@ impl<V: 'static> Typed<V> {
         }
         if let Some(value) = self.decode(&mut reading) {
             plane.count(Event::Fallback);
+            *shared = Some(Bytes::copy_from_slice(reading.payload()));
             want.satisfy(value);
         }
     }
