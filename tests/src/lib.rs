@@ -2,6 +2,8 @@
 
 pub mod chaos;
 mod checker;
+#[cfg(doctest)]
+mod manual;
 mod model;
 pub mod simulation;
 mod workload;
