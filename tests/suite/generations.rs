@@ -276,7 +276,7 @@ async fn junk_is_a_miss_and_gets_repaired(world: World) {
     flipped[entry.len() - 2] ^= 1;
     let mut junk: Vec<_> =
         [&b""[..], b"0", b"1", b"\"v\"", &[0x11; 64], &entry[..20], &flipped].map(Some).into();
-    if world.backend == Backend::redis() {
+    if !world.is_memcached() && world.deployment.is_some() {
         junk.push(None);
     }
     for (index, (victim, junk)) in
@@ -287,7 +287,10 @@ async fn junk_is_a_miss_and_gets_repaired(world: World) {
                 Some(junk) => world.write(victim, junk.to_vec()).await,
                 None => {
                     world.delete(victim).await;
-                    world.servers()[0].query::<()>(&["LPUSH", victim, "item"]).unwrap();
+                    let push = |server: &xtask::Server| {
+                        server.query::<()>(&["LPUSH", victim, "item"]).is_ok()
+                    };
+                    assert!(world.servers().iter().any(push));
                 }
             }
             assert!(!plane.has("k").await, "{victim} holds {junk:?}");

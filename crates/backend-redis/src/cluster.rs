@@ -1,7 +1,7 @@
 //! Routing by slot. Only redirects are followed, because they prove that a command did not run.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures_util::future::{join_all, select_ok};
@@ -24,6 +24,8 @@ const UNOWNED: u16 = u16::MAX;
 pub(crate) struct Cluster {
     seeds: Vec<Arc<Node>>,
     map: RwLock<Arc<Map>>,
+    /// The map's owners again, for reading without a lock. A stale one only picks a worse queue.
+    shards: Box<[AtomicU8]>,
     refreshes: AtomicUsize,
     /// When the map was last asked for, and what came of it. Held while asking.
     refreshed: tokio::sync::Mutex<Option<(Instant, Result<(), Error>)>>,
@@ -79,6 +81,7 @@ impl Cluster {
         Arc::new(Self {
             seeds,
             map: RwLock::default(),
+            shards: (0..SLOTS).map(|_| 0.into()).collect(),
             refreshes: 0.into(),
             refreshed: tokio::sync::Mutex::default(),
         })
@@ -89,8 +92,7 @@ impl Cluster {
     }
 
     pub(crate) fn shard(&self, key: &str) -> Shard {
-        let slot = slot(key);
-        Shard(self.map.read().owners.get(slot).map_or(0, |owner| *owner as u8))
+        Shard(self.shards[slot(key)].load(Relaxed))
     }
 
     pub(crate) fn reset(self: &Arc<Self>, shard: Shard) {
@@ -197,7 +199,12 @@ impl Cluster {
             self.seeds.iter().chain(self.map().nodes()).for_each(|node| node.disconnect());
             Err(unavailable("no cluster node answered"))
         });
-        let result = fetched.map(|map| *self.map.write() = Arc::new(map));
+        let result = fetched.map(|map| {
+            for (shard, owner) in self.shards.iter().zip(&map.owners) {
+                shard.store(*owner as u8, Relaxed);
+            }
+            *self.map.write() = Arc::new(map);
+        });
         last.insert((Instant::now(), result)).1.clone()
     }
 

@@ -112,12 +112,17 @@ impl Step {
         self.items.iter().map(|item| *item as usize)
     }
 
+    fn is_lone_read(&self) -> bool {
+        self.verb == Verb::Read && self.items.len() == 1
+    }
+
     pub(crate) fn command(&self, request: &Request) -> Cmd {
         let count = self.items.len();
         if self.verb == Verb::Read {
             let bytes = request.reads.bytes() * count / request.reads.len();
             let mut command = Cmd::with_capacity(1 + count, bytes + 32);
-            command.arg("MGET");
+            // On a cluster most reads are alone in their slot, and `GET` has the cheaper reply.
+            command.arg(if self.is_lone_read() { "GET" } else { "MGET" });
             self.items().for_each(|read| _ = command.arg(&request.reads[read]));
             return command;
         }
@@ -155,6 +160,14 @@ impl Step {
             }
         };
         match reply {
+            Value::BulkString(value) if self.is_lone_read() => {
+                response.values[self.items[0] as usize] = Some(value.into());
+                Ok(())
+            }
+            Value::Nil if self.is_lone_read() => Ok(()),
+            Value::ServerError(error) if self.is_lone_read() && error.code() == "WRONGTYPE" => {
+                Ok(())
+            }
             Value::ServerError(error) if self.verb == Verb::Read => Err(from_server(&error)),
             Value::ServerError(error) => {
                 self.items().try_for_each(|write| file(write, Err(from_server(&error))))

@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use subcache::codec::{Codec, Json};
+use subcache::store::Keys;
 use subcache::{Client, Family, Key, Keyspace, Options, SubCache};
 
 pub const TTL: Duration = Duration::from_secs(3600);
@@ -13,13 +14,13 @@ pub const TTL: Duration = Duration::from_secs(3600);
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Profile {
     pub id: usize,
+    note: String,
     #[serde(default, skip_serializing_if = "String::is_empty")]
     name: String,
     #[serde(default, skip_serializing_if = "String::is_empty")]
     email: String,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     roles: Vec<String>,
-    note: String,
 }
 
 impl Profile {
@@ -76,9 +77,10 @@ impl Shape {
 
 pub struct Data {
     pub tenants: Vec<String>,
-    pub keys: Vec<String>,
+    /// In one buffer, so that picking a key costs the harness few cache misses.
+    pub keys: &'static Keys,
     /// Tenant and key in one, built beforehand for the peers.
-    pub flat_keys: Vec<String>,
+    pub flat_keys: &'static Keys,
     pub values: Vec<Profile>,
     /// For Zipf's law, the running sum of the keys' weights.
     popularity: Vec<f64>,
@@ -87,10 +89,12 @@ pub struct Data {
 impl Data {
     pub fn new(Shape { keys, tenants, value_bytes, is_zipf }: Shape) -> Arc<Self> {
         let weights = (1..=if is_zipf { keys } else { 0 }).map(|rank| 1.0 / rank as f64);
+        let list =
+            |key: &dyn Fn(usize) -> String| &*Box::leak(Box::new((0..keys).map(key).collect()));
         Arc::new(Self {
             tenants: (0..tenants).map(|tenant| format!("tenant-{tenant}")).collect(),
-            keys: (0..keys).map(|n| format!("user-{n}")).collect(),
-            flat_keys: (0..keys).map(|n| format!("role:tenant-{}:user-{n}", n % tenants)).collect(),
+            keys: list(&|n| format!("user-{n}")),
+            flat_keys: list(&|n| format!("role:tenant-{}:user-{n}", n % tenants)),
             values: (0..keys).map(|n| Profile::new(n, value_bytes)).collect(),
             popularity: weights
                 .scan(0.0, |sum, weight| Some(std::mem::replace(sum, *sum + weight) + weight))

@@ -22,6 +22,8 @@ use crate::{Error, ErrorKind};
 
 const MAX_IN_FLIGHT: usize = 4;
 const MAX_BATCH_CALLS: usize = 128;
+/// Larger replies fall out of the processor's cache, and keep their first caller waiting.
+const REPLY_BYTES: usize = 256 << 10;
 
 pub(super) struct Lane {
     link: Arc<Link>,
@@ -42,6 +44,8 @@ struct Queue {
     /// The recent peak of `calls`.
     demand: usize,
     last_batch_keys: usize,
+    /// How many calls too many a full batch would have had, going by the last reply's size.
+    excess_calls: usize,
 }
 
 impl Lane {
@@ -118,6 +122,11 @@ impl Lane {
 }
 
 impl Queue {
+    #[inline]
+    fn most_calls(&self) -> usize {
+        MAX_BATCH_CALLS - self.excess_calls
+    }
+
     /// Also says whether the call opened its batch.
     #[inline]
     fn add<'k>(
@@ -127,7 +136,7 @@ impl Queue {
         place: impl FnMut(u32),
         open: impl FnOnce(usize) -> Batch,
     ) -> (Arc<Reply>, bool) {
-        if self.batches.back().is_none_or(|last| last.is_full(MAX_BATCH_CALLS)) {
+        if self.batches.back().is_none_or(|last| last.is_full(self.most_calls())) {
             self.batches.push_back(open(self.last_batch_keys));
         }
         let batch = self.batches.back_mut().expect("a batch is open");
@@ -145,9 +154,10 @@ impl Queue {
         // A share of the demand is enough: the server then works on one batch while the callers
         // of another run.
         let shares = if self.demand <= 64 { 4 } else { 2 };
-        let enough = self.demand.div_ceil(shares).clamp(4, MAX_BATCH_CALLS);
+        let enough = self.demand.div_ceil(shares).max(4).min(self.most_calls());
         let first = self.batches.front()?;
-        if self.in_flight >= MAX_IN_FLIGHT || !(first.is_gathered || first.is_full(enough)) {
+        let is_ready = first.is_gathered || first.is_full(enough) || self.batches.len() > 1;
+        if self.in_flight >= MAX_IN_FLIGHT || !is_ready {
             return None;
         }
         self.in_flight += 1;
@@ -167,7 +177,7 @@ impl Gatherer {
         let Some((lane, reply)) = self.0.take() else { return };
         let ready = {
             let mut queue = lane.queue.lock();
-            // Any batch but the last is full.
+            // Any batch but the last is ready anyway.
             if let Some(last) = queue.batches.back_mut() {
                 last.is_gathered |= Arc::ptr_eq(&last.reply, &reply);
             }
@@ -204,8 +214,15 @@ impl Flight {
             tokio::task::coop::consume_budget().await;
         }
         let result = self.lane.link.send(&self.batch.request, self.batch.deadline).await;
+        let values = result.iter().flat_map(|response| response.values.iter().flatten());
+        let bytes: usize = values.map(|value| value.len()).sum();
+        let fitting_calls =
+            (REPLY_BYTES * self.batch.calls / bytes.max(1)).clamp(1, MAX_BATCH_CALLS);
         // Before anyone wakes, so that a lone caller's next call finds the lane idle.
-        let next = self.land().and_then(|mut queue| queue.take_ready());
+        let next = self.land().and_then(|mut queue| {
+            queue.excess_calls = MAX_BATCH_CALLS - fitting_calls;
+            queue.take_ready()
+        });
         self.batch.reply.complete(result);
         self.lane.spawn(next);
     }

@@ -1,5 +1,4 @@
 use std::fmt;
-use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
@@ -113,11 +112,9 @@ impl Items {
                 }
                 None => Outcome::Skipped,
             },
-            (Action::Peek, Some(item)) => {
-                now.until(item.expires).map_or(Outcome::Skipped, |left: Duration| {
-                    Outcome::Expiring(item.value.clone(), left)
-                })
-            }
+            (Action::Peek, Some(item)) => now
+                .until(item.expires)
+                .map_or(Outcome::Skipped, |left| Outcome::Expiring(item.value.clone(), left)),
             (Action::Delete | Action::Increment | Action::Peek, None) => Outcome::Skipped,
         })
     }

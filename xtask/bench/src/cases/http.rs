@@ -39,7 +39,7 @@ where
 
 pub async fn hit(url: &str, data: Arc<Data>) -> Result<Vec<Contender>> {
     let uri =
-        |n: usize| format!("/{}/{}", data.tenants[n % data.tenants.len()], data.keys[n]).parse();
+        |n: usize| format!("/{}/{}", data.tenants[n % data.tenants.len()], &data.keys[n]).parse();
     let uris: Arc<[Uri]> = (0..data.keys.len()).map(uri).collect::<Result<_, _>>()?;
     // Once both caches are full, the origin's answers fail the check.
     let is_full = Arc::new(AtomicBool::new(false));

@@ -16,7 +16,7 @@ pub async fn near_hit(url: &str, data: Arc<Data>) -> Result<Vec<Contender>> {
         amalgam::Cache::builder().default_options(amalgam::EntryOptions::new(TTL)).try_build()?;
     for_every_key(&data, async |n| {
         let value = Arc::new(data.values[n].clone());
-        moka.insert(data.flat_keys[n].clone(), value.clone());
+        moka.insert(data.flat_keys[n].to_owned(), value.clone());
         amalgam.set(&data.flat_keys[n], value.clone()).await?;
         Ok(planes.of(n).set(&data.keys[n], &value).await?)
     })
@@ -38,7 +38,7 @@ pub fn key_build(data: Arc<Data>) -> Result<Vec<Contender>> {
     let (keyspace, family) = (Keyspace::new("bench", "")?, Family::ROLE);
     let tenants: Vec<Tenant> =
         data.tenants.iter().map(|name| name.parse()).collect::<Result<_, _>>()?;
-    let expected = format!("{keyspace}:role:T:{}:{}", data.tenants[0], data.keys[0]);
+    let expected = format!("{keyspace}:role:T:{}:{}", data.tenants[0], &data.keys[0]);
     ensure!(
         keyspace.key(&family, Some(&tenants[0]), &[&data.keys[0]])? == expected,
         "the keys differ"
@@ -52,7 +52,7 @@ pub fn key_build(data: Arc<Data>) -> Result<Vec<Contender>> {
         contender!("format!", 256, [data, keyspace, family, tenants], |n, _task| {
             let (prefix, family, tenant) =
                 (keyspace.root_prefix(), family.as_str(), tenants[n % tenants.len()].as_str());
-            drop(black_box(format!("{prefix}:{family}:T:{tenant}:{}", data.keys[n])));
+            drop(black_box(format!("{prefix}:{family}:T:{tenant}:{}", &data.keys[n])));
             Ok(())
         }),
     ])

@@ -70,7 +70,9 @@ pub async fn fred(url: &str, nagle: Nagle) -> Result<fred::clients::Client> {
     Ok(client)
 }
 
-pub async fn cached(url: &str) -> Result<Arc<cached::AsyncRedisCache<String, Profile>>> {
+pub async fn cached<K: std::fmt::Display + Send + Sync>(
+    url: &str,
+) -> Result<Arc<cached::AsyncRedisCache<K, Profile>>> {
     Ok(cached::AsyncRedisCache::builder("cached")
         .ttl(TTL)
         .connection_string(&format!("{url}/2"))

@@ -27,14 +27,14 @@ async fn plain(
     data: &Arc<Data>,
 ) -> Result<[Contender; 2]> {
     peers::populate(&connection, data).await?;
-    let fred_keys: Arc<[fred::types::Key]> = data.flat_keys.iter().map(Into::into).collect();
     Ok([
         contender!(nagle.label("redis GET"), [data, mut connection], |n| {
             let bytes = peers::get(&mut connection, &data.flat_keys[n]).await?;
             check(bytes.as_deref().and_then(Profile::decode), n)
         }),
-        contender!(nagle.label("fred GET"), [data, fred, fred_keys], |n| {
-            let value: fred::types::Value = fred.get(fred_keys[n].clone()).await?;
+        contender!(nagle.label("fred GET"), [data, fred], |n| {
+            let value: fred::types::Value =
+                fred.get(fred::types::Key::from_static_str(&data.flat_keys[n])).await?;
             check(value.as_bytes().and_then(Profile::decode), n)
         }),
     ])
@@ -67,21 +67,18 @@ pub async fn hit(url: &str, data: Arc<Data>) -> Result<Vec<Contender>> {
             .await?,
         );
     }
-    // These two time out on hundreds of very large values at once.
-    if data.values[0].encode().len() < 100_000 {
-        let cache = peers::cached(url).await?;
-        let store = async |n: usize| {
-            Ok(cache.async_cache_set_ref(&data.flat_keys[n], &data.values[n]).await?)
-        };
-        for_every_key(&data, store).await?;
-        contenders.extend([
-            contender!("cached", [data, cache], |n| check(
-                cache.async_cache_get(&data.flat_keys[n]).await?,
-                n
-            )),
-            amalgam(url, &data, false).await?,
-        ]);
-    }
+    let cache = peers::cached(url).await?;
+    let store = async |n: usize| {
+        Ok(cache.async_cache_set_ref(&&data.flat_keys[n], &data.values[n]).await?)
+    };
+    for_every_key(&data, store).await?;
+    contenders.extend([
+        contender!("cached", [data, cache], |n| check(
+            cache.async_cache_get(&&data.flat_keys[n]).await?,
+            n
+        )),
+        amalgam(url, &data, false).await?,
+    ]);
     Ok(contenders)
 }
 

@@ -21,7 +21,7 @@ pub async fn set(url: &str, data: Arc<Data>) -> Result<Vec<Contender>> {
             Ok(planes.of(n).set(&data.keys[n], &data.values[n]).await?)
         }),
         contender!("cached", [data, cache], |n| {
-            Ok(cache.async_cache_set_ref(&data.flat_keys[n], &data.values[n]).await?)
+            Ok(cache.async_cache_set_ref(&&data.flat_keys[n], &data.values[n]).await?)
         }),
     ];
     for nagle in Nagle::BOTH {
@@ -45,7 +45,7 @@ pub async fn fill(url: &str, data: Arc<Data>) -> Result<Vec<Contender>> {
             let value = planes.of(n).get_or_load(cold(&data.keys[n]), loader).await?;
             // A fill that could not store would be quick, and would not fail.
             ensure!(
-                n % 256 != 0 || planes.of(n).stats().errors == 0,
+                !n.is_multiple_of(256) || planes.of(n).stats().errors == 0,
                 "a fill did not reach the store"
             );
             check(Some(value), n)
@@ -159,11 +159,12 @@ pub async fn clear(url: &str, data: Arc<Data>) -> Result<Vec<Contender>> {
     ];
     let theirs = [
         step!([cache, data] {
-            let sets = try_join_all((0..1000).map(|n| cache.async_cache_set_ref(&data.keys[n], &data.values[n])));
+            let keys: Vec<_> = data.keys.iter().take(1000).collect();
+            let sets = try_join_all(keys.iter().zip(&data.values).map(|(k, v)| cache.async_cache_set_ref(k, v)));
             drop(sets.await?)
         }),
         step!([cache] cache.async_cache_clear().await?),
-        step!([cache, data] ensure!(cache.async_cache_get(&data.keys[999]).await?.is_none(), "an entry survived")),
+        step!([cache, data] ensure!(cache.async_cache_get(&&data.keys[999]).await?.is_none(), "an entry survived")),
     ];
     Ok(vec![clearing("subcache", ours), clearing("cached", theirs)])
 }
