@@ -322,7 +322,7 @@ async fn cache_control_and_validators_are_honoured(world: World) {
     assert!((10..70).contains(&hit.headers["age"].to_str().unwrap().parse::<u8>().unwrap()));
     let held = site.send("GET /a | if-none-match: \"x\", W/\"v\"").await;
     assert_eq!(
-        (held.status, held.outcome(), &*held.headers["etag"].to_str().unwrap()),
+        (held.status, held.outcome(), held.headers["etag"].to_str().unwrap()),
         (304, ("", true), "\"v\"")
     );
     let head = site.send("HEAD /a").await;

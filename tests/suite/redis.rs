@@ -65,17 +65,21 @@ fn patterns_select_the_same_keys_in_redis_as_here() {
     }
 }
 
+/// The command that makes user `app`, with the permissions that the docs list and no others.
+pub fn limited_user(world: &World, password: &str) -> String {
+    let pattern = world.keyspace.pattern(Scope::All).unwrap();
+    format!(
+        "ACL SETUSER app on >{password} ~{pattern} +mget +set +unlink +scan +eval +get +getrange \
+         +incr +pttl +pexpire +persist +ping +select"
+    )
+}
+
 /// C8
 #[tokio::test]
 async fn a_limited_user_with_an_awkward_password_works_unprinted() {
     let world = World::start(Backend::redis());
-    let (server, pattern) = (&world.servers()[0], world.keyspace.pattern(Scope::All).unwrap());
-    // The commands that the docs list, and no others.
-    let commands =
-        "+mget +set +unlink +scan +eval +get +getrange +incr +pttl +pexpire +persist +ping +select";
-    server
-        .command::<()>(&format!("ACL SETUSER app on >s3cr3t/@:#?%,& ~{pattern} {commands}"))
-        .unwrap();
+    let server = &world.servers()[0];
+    server.command::<()>(&limited_user(&world, "s3cr3t/@:#?%,&")).unwrap();
     let url = |password| format!("redis://app:{password}@{}/2", server.address());
 
     let client = client_at(&world, &url("s3cr3t%2F@:%23%3F%25,&"));

@@ -173,6 +173,26 @@ async fn frozen_sentinels_do_not_stop_a_client() {
     eventually("the last primary is kept", async || plane.available().await).await;
 }
 
+/// C8
+#[tokio::test]
+async fn the_documented_permissions_are_enough_with_replicas() {
+    for topology in [Topology::Sentinel, Topology::ReplicatedCluster] {
+        let world = world(topology);
+        let user = crate::redis::limited_user(&world, "pw") + " +wait +info +cluster|slots +asking";
+        world.servers().iter().for_each(|server| server.command(&user).unwrap());
+        let mut url = world.url().replace("//", "//app:pw@");
+        for sentinel in &world.deployment.as_ref().unwrap().sentinels {
+            sentinel.command::<()>("ACL SETUSER watcher on >other +@all").unwrap();
+            url = url.split('?').next().unwrap().to_owned()
+                + "?sentinel_user=watcher&sentinel_pass=other";
+        }
+        let store = backend_any::connect(&url).unwrap();
+        let plane = roles(&Client::with_options(store, world.keyspace.clone(), world.options()));
+        until_it_works(&plane, &keys(20)).await;
+        eventually("it purges", async || plane.purge().await.is_ok_and(|count| count == 20)).await;
+    }
+}
+
 /// How many keys a server has been asked for.
 fn keys_served(world: &World, server: &Server) -> u64 {
     if world.is_memcached() {

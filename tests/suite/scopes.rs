@@ -66,7 +66,8 @@ async fn only_a_scopes_own_entries_go(world: World) {
 
     let (role, acme, url) =
         (Family::ROLE, Tenant::new("acme").unwrap(), Resource::new("/a").unwrap());
-    let scopes: [(Scope<'_>, fn(&str) -> bool); 6] = [
+    type Encloses = fn(&str) -> bool;
+    let scopes: [(Scope<'_>, Encloses); 6] = [
         (Scope::All, |_| true),
         (Scope::Family(&role), |name| name.starts_with("role")),
         (Scope::Tenant(&acme), |name| name.split(' ').nth(1) == Some("acme")),

@@ -44,7 +44,7 @@ struct Queue {
     /// The recent peak of `calls`.
     demand: usize,
     last_batch_keys: usize,
-    /// How many calls too many a full batch would have had, going by the last reply's size.
+    /// How many calls too many a full batch would have had, going by recent replies' sizes.
     excess_calls: usize,
 }
 
@@ -214,13 +214,16 @@ impl Flight {
             tokio::task::coop::consume_budget().await;
         }
         let result = self.lane.link.send(&self.batch.request, self.batch.deadline).await;
-        let values = result.iter().flat_map(|response| response.values.iter().flatten());
-        let bytes: usize = values.map(|value| value.len()).sum();
-        let fitting_calls =
-            (REPLY_BYTES * self.batch.calls / bytes.max(1)).clamp(1, MAX_BATCH_CALLS);
+        // A request that failed may have been too large to finish in time.
+        let fitting_calls = result.as_ref().map_or(1, |response| {
+            let bytes: usize = response.values.iter().flatten().map(|value| value.len()).sum();
+            REPLY_BYTES * self.batch.calls / bytes.max(1)
+        });
         // Before anyone wakes, so that a lone caller's next call finds the lane idle.
         let next = self.land().and_then(|mut queue| {
-            queue.excess_calls = MAX_BATCH_CALLS - fitting_calls;
+            // One large value should not break up the batches that follow it.
+            let least = queue.most_calls().div_ceil(2);
+            queue.excess_calls = MAX_BATCH_CALLS - fitting_calls.clamp(least, MAX_BATCH_CALLS);
             queue.take_ready()
         });
         self.batch.reply.complete(result);
