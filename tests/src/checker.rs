@@ -57,10 +57,11 @@ pub(crate) struct Read {
 
 /// A broken promise.
 #[derive(Debug)]
-pub(crate) struct Violation {
-    pub(crate) description: String,
+pub struct Violation {
+    /// What happened.
+    pub description: String,
     /// For a stale read: when it began, and when each invalidation that it missed ended.
-    pub(crate) stale: Option<(Instant, Vec<Instant>)>,
+    pub stale: Option<(Instant, Vec<Instant>)>,
 }
 
 /// What a run did.
@@ -92,16 +93,19 @@ impl fmt::Display for Tally {
     }
 }
 
-#[derive(Default)]
-pub(crate) struct Checker {
+/// The history that all the processes of a run share.
+#[derive(Debug, Default)]
+pub struct Checker {
     history: Mutex<History>,
-    pub(crate) tally: Mutex<Tally>,
-    pub(crate) violations: Mutex<Vec<Violation>>,
+    /// What the run has done.
+    pub tally: Mutex<Tally>,
+    /// The promises that it has broken.
+    pub violations: Mutex<Vec<Violation>>,
     /// Prints each event, timed from this instant.
     pub(crate) trace_from: Option<Instant>,
 }
 
-#[derive(Default)]
+#[derive(Debug, Default)]
 struct History {
     order: u64,
     values: Vec<Written>,

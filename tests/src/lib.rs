@@ -1,6 +1,5 @@
 //! A random workload and a checker of the promises, run over simulated and real stores.
 
-pub mod chaos;
 mod checker;
 #[cfg(doctest)]
 mod manual;
@@ -8,4 +7,6 @@ mod model;
 pub mod simulation;
 mod workload;
 
-pub use checker::Tally;
+pub use checker::{Checker, Tally, Violation};
+pub use model::Slot;
+pub use workload::Process;

@@ -17,7 +17,7 @@ pub(crate) const SUBJECTS: usize = 2;
 
 /// Where an entry lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(crate) struct Slot {
+pub struct Slot {
     pub(crate) family: usize,
     pub(crate) tenant: Option<usize>,
     name: usize,
@@ -34,7 +34,8 @@ pub(crate) enum Cover {
 }
 
 impl Slot {
-    pub(crate) fn random(random: &mut fastrand::Rng) -> Self {
+    /// Any slot.
+    pub fn random(random: &mut fastrand::Rng) -> Self {
         let tenant = random.usize(..=TENANTS.len()).checked_sub(1);
         Self { family: random.usize(..FAMILIES.len()), tenant, name: random.usize(..NAMES.len()) }
     }

@@ -53,7 +53,8 @@ const WEIGHTS: [(Operation, usize); 15] = {
 };
 
 /// One process: a client and its planes.
-pub(crate) struct Process {
+#[derive(Debug)]
+pub struct Process {
     id: usize,
     pub(crate) client: Client,
     planes: [SubCache<usize>; 3],
@@ -84,12 +85,7 @@ impl Drop for Setting<'_> {
 
 impl Process {
     /// Each plane gets a random set of options.
-    pub(crate) fn new(
-        id: usize,
-        client: Client,
-        checker: Arc<Checker>,
-        random: &mut Rng,
-    ) -> Arc<Self> {
+    pub fn new(id: usize, client: Client, checker: Arc<Checker>, random: &mut Rng) -> Arc<Self> {
         let millis = Duration::from_millis;
         let near_bound = (random.u8(..6) == 0).then_some(NEAR_BOUND);
         let planes = FAMILIES.each_ref().map(|family| {
@@ -137,7 +133,7 @@ impl Process {
     }
 
     /// Runs one random operation on one of `slots`, and sometimes cancels it.
-    pub(crate) async fn step(self: &Arc<Self>, slots: &[Slot], random: &mut Rng) {
+    pub async fn step(self: &Arc<Self>, slots: &[Slot], random: &mut Rng) {
         let mut draw = random.usize(..WEIGHTS.iter().map(|(_, weight)| weight).sum::<usize>());
         let is_drawn =
             |(_, weight): &&(_, usize)| draw.checked_sub(*weight).map(|d| draw = d).is_none();

@@ -1,8 +1,11 @@
 //! Short runs of the simulation and of the chaos test.
 
+#[path = "../chaos/run.rs"]
+mod chaos;
+
 use std::time::Duration;
 
-use subcache_tests::{Tally, chaos, simulation};
+use subcache_tests::{Tally, simulation};
 use xtask::Topology;
 
 #[test]

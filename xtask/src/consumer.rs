@@ -15,8 +15,7 @@ pub fn check() -> Result<()> {
     let redis = Deployment::start(Topology::Redis, &[])?;
 
     // Building the program below verifies them, without cargo's cache of same-version packages.
-    let package =
-        "package --workspace --exclude xtask --exclude subcache-tests --allow-dirty --no-verify";
+    let package = "package --workspace --allow-dirty --no-verify";
     run(cargo(package).env("CARGO_TARGET_DIR", &target))?;
     let version = output(&mut cargo("pkgid --package subcache"))?;
     let version = version.rsplit(['#', '@']).next().unwrap_or_default();

@@ -66,10 +66,9 @@ const TEST: &str = "test --workspace --all-features --locked";
 const THREADS: &str = "--test-threads=8";
 
 fn main() -> Result<()> {
-    let tool = |name: &str, Forwarded { arguments }| {
-        run(cargo("run --quiet --profile checked --package subcache-tests --bin")
-            .args([name, "--"])
-            .args(arguments))
+    let tool = |target: &str, Forwarded { arguments }| {
+        let words = format!("run --quiet --profile checked --package subcache-tests {target} --");
+        run(cargo(&words).args(arguments))
     };
     match Task::parse() {
         Task::Ci(servers) => {
@@ -81,8 +80,8 @@ fn main() -> Result<()> {
             servers.require()?;
             run(cargo(TEST).args(["--test", "suite", "--test", "cli", "--", THREADS]).args(filters))
         }
-        Task::Simulate(arguments) => tool("simulate", arguments),
-        Task::Chaos(arguments) => tool("chaos", arguments),
+        Task::Simulate(arguments) => tool("--bin simulate", arguments),
+        Task::Chaos(arguments) => tool("--example chaos", arguments),
         Task::Bench(Forwarded { arguments }) => {
             run(cargo("run --quiet --release --manifest-path xtask/bench/Cargo.toml --")
                 .args(arguments))

@@ -11,13 +11,10 @@ use anyhow::{Context, Result};
 use fastrand::Rng;
 use subcache::codec::Raw;
 use subcache::{Client, ClientOptions, Family, Keyspace, Options};
+use subcache_tests::{Checker, Process, Slot, Tally};
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::Instant;
 use xtask::{Deployment, Server, Topology, wait_until};
-
-use crate::checker::{Checker, Tally};
-use crate::model::Slot;
-use crate::workload::Process;
 
 /// Replication lag before a failover, and clients' delay in noticing its end.
 const FAILOVER_MARGIN: Duration = Duration::from_secs(1);

@@ -1,10 +1,11 @@
 //! `cargo xtask chaos`
 
+mod run;
+
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use subcache_tests::chaos;
 use xtask::Topology;
 
 /// Checks the promises on real servers under faults, on four deployments at once
@@ -21,7 +22,7 @@ async fn main() -> Result<()> {
     let duration = Duration::from_secs(Arguments::parse().seconds.into());
     let topologies =
         [Topology::Redis, Topology::Sentinel, Topology::ReplicatedCluster, Topology::Memcached(3)];
-    let runs = topologies.map(|topology| (topology, tokio::spawn(chaos::run(topology, duration))));
+    let runs = topologies.map(|topology| (topology, tokio::spawn(run::run(topology, duration))));
     let mut is_clean = true;
     for (topology, run) in runs {
         let report = run.await??;
