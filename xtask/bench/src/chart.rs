@@ -15,7 +15,7 @@ pub fn draw(outcomes: &[Outcome]) -> String {
         let Some(target) = runs[0].target else { continue };
         let (top, case) = (y, runs[0].case);
         for (Outcome { ratio, workers, .. }, colour) in runs.iter().zip(COLOURS.iter().cycle()) {
-            let (end, label_x) = (x(*ratio), x(ratio.max(target)) + 6.0);
+            let (end, label_x) = (x(*ratio), x(ratio.max(target).max(1.0)) + 6.0);
             let digits = if *ratio < 100.0 { 2 } else { 0 };
             shapes.push(format!(
                 r#"<rect x="{LABELS_WIDTH}" y="{y}" width="{:.1}" height="12" fill="{colour}"/><text x="{label_x:.1}" y="{}" font-size="11">{ratio:.digits$}× ({workers})</text>"#,
