@@ -84,7 +84,8 @@ async fn run(command: Command, global: &Global) -> Result<Report> {
             Ok(key_report(keyspace.key(&family, tenant.as_ref(), &segments)?))
         }
         Command::CacheKey { resource, auth, tenant } => {
-            let rest = Rest::Response(&Resource::new(&resource)?, &parse_auth(&auth)?);
+            let (resource, auth) = (Resource::new(&resource)?, parse_auth(&auth)?);
+            let rest = Rest::Response(&resource, &auth);
             Ok(key_report(keyspace.entry_key(&Family::CACHE, tenant.as_ref(), rest)?))
         }
         Command::Pattern(narrowing) => {
