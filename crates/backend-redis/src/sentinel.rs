@@ -20,8 +20,9 @@ use crate::replicas::Replication;
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 /// After this long without calls, the next one waits for the check.
 const LONGEST_TRUST: Duration = Duration::from_secs(2);
-/// Once one sentinel has answered, how long the rest of a majority is waited for.
-const GRACE: Duration = Duration::from_millis(100);
+/// Once one sentinel has answered, how long the others are waited for. Any one of them may be
+/// the only one that knows of a failover yet.
+const GRACE: Duration = Duration::from_millis(200);
 /// Calls wait no longer for silent sentinels, whose loss should not take the primary with it.
 const PATIENCE: Duration = Duration::from_millis(300);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
@@ -40,6 +41,8 @@ struct Known {
     epoch: u64,
     /// When the last finished check began; `None` once the primary has failed.
     checked: Option<Instant>,
+    /// A request to the primary has timed out since the last check.
+    has_timed_out: bool,
     /// When the last check in the background began.
     checking: Option<Instant>,
     /// When the sentinels were first asked since their last answer.
@@ -80,7 +83,8 @@ impl Sentinels {
 
     pub(crate) fn reset(&self) {
         let mut known = self.known.lock();
-        known.checked = None;
+        // The time may have gone in waiting for a check, so the next call must not start over.
+        known.has_timed_out = true;
         known.primary.iter().for_each(|primary| primary.disconnect());
     }
 
@@ -120,9 +124,7 @@ impl Sentinels {
         let mut asks: FuturesUnordered<_> = self.sentinels.iter().map(ask).collect();
         let (mut answers, mut cause) = (Vec::new(), unavailable("none has answered"));
         let mut deadline = began + ANSWER_TIMEOUT;
-        while answers.len() < majority
-            && let Ok(Some(Ok(answer))) = timeout_at(deadline, asks.next()).await
-        {
+        while let Ok(Some(Ok(answer))) = timeout_at(deadline, asks.next()).await {
             match answer {
                 Ok(answer) => {
                     answers.push(answer);
@@ -134,7 +136,8 @@ impl Sentinels {
 
         let mut known = self.known.lock();
         // Epochs restart when sentinels are set up anew, but a minority may just be cut off.
-        let may_go_back = answers.len() >= majority && known.checked.is_none();
+        let has_failed = std::mem::take(&mut known.has_timed_out) || known.checked.is_none();
+        let may_go_back = has_failed && answers.len() >= majority;
         known.checked = known.checked.max(Some(began));
         let (epoch, host, port) = answers.into_iter().max().ok_or_else(|| {
             Error::caused_by(ErrorKind::Unavailable, "no sentinel names a primary", cause)

@@ -130,20 +130,27 @@ impl Server {
 
     /// Suspends the server. Its connections stay open, and unanswered.
     pub fn freeze(&self) -> Result<()> {
-        self.signal("STOP")
+        let threads = format!("/proc/{}/task", self.signal("STOP")?);
+        // The signal reaches a server's threads one by one.
+        wait_until("every thread has stopped", || {
+            std::fs::read_dir(&threads).into_iter().flatten().flatten().all(|thread| {
+                std::fs::read_to_string(thread.path().join("stat")).is_ok_and(|s| s.contains(") T"))
+            })
+        })
     }
 
     /// Resumes a frozen server.
     pub fn thaw(&self) -> Result<()> {
-        self.signal("CONT")
+        self.signal("CONT").map(drop)
     }
 
-    fn signal(&self, signal: &str) -> Result<()> {
+    /// Returns the process id.
+    fn signal(&self, signal: &str) -> Result<&str> {
         let pid = &self.running.as_ref().context("the server is stopped")?.pid;
         let status =
             Command::new("sh").args(["-c", r#"kill -s "$0" "$1""#, signal, pid]).status()?;
         ensure!(status.success(), "cannot signal the server");
-        Ok(())
+        Ok(pid)
     }
 
     /// Runs a Redis command, given as words with spaces between them.
