@@ -13,7 +13,7 @@ pub const LIBRARIES: [(&str, &[&str]); 6] = [
     ("backend-redis", &["cluster", "sentinel", "tls"]),
     ("backend-memcached", &["tls"]),
     ("backend-any", &["memory", "redis", "memcached", "cluster", "sentinel", "tls"]),
-    ("subcache-http", &[]),
+    ("subcache-http", &["axum"]),
 ];
 
 pub fn all() -> Result<()> {
