@@ -1,13 +1,13 @@
 //! The trait that a backend implements.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::stream::BoxStream;
 
-use super::{Request, Response, Stripes, Survey};
+use super::{Listener, Request, Response, Stripes, Survey};
 use crate::error::Error;
 
 /// A key-value server, or several that share the keys between them.
@@ -51,6 +51,14 @@ pub trait Store: fmt::Debug + Send + Sync + 'static {
     /// so it should not wait long for a server that the others can do without.
     async fn survey(&self) -> Result<Survey, Error> {
         Ok(Survey::Unchanging)
+    }
+
+    /// Has `listener` told of changes to [tracked](Request::tracked) keys, for as long as it lives.
+    ///
+    /// Says whether servers of this kind can track keys. The answer is the same for every client
+    /// of the store, even one that is denied tracking, since writers go by it too.
+    fn listen(&self, _listener: Weak<dyn Listener>) -> bool {
+        false
     }
 
     /// Called after a request to `shard` timed out: its connections should not be used again.

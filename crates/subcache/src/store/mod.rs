@@ -9,6 +9,7 @@ mod keys;
 mod memory;
 mod request;
 mod stripes;
+mod tracking;
 mod url;
 
 pub use async_trait::async_trait;
@@ -20,6 +21,7 @@ pub use keys::Keys;
 pub use memory::MemoryStore;
 pub use request::{Action, HEAD_BYTES, Outcome, Request, Response, Write, head};
 pub use stripes::{SLOTS, Stripes, slot};
+pub use tracking::{Listener, Tracking};
 pub use url::split_hosts;
 
 // The suite also drives a client, so it lives with the API.

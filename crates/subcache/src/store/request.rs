@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use smallvec::SmallVec;
 
-use super::{History, Keys};
+use super::{History, Keys, Tracking};
 use crate::error::{Error, ErrorKind};
 
 /// The merged work of concurrent calls.
@@ -23,6 +23,12 @@ pub struct Request {
     /// Every write must run before any read. Only for a store that
     /// [says that it can](super::Store::can_read_last).
     pub reads_last: bool,
+    /// The positions of the reads whose next change the store should report. Only for a store
+    /// that has [listeners](super::Store::listen), and never with writes.
+    ///
+    /// If it is `Some`, the request is a barrier: it goes to its shard even if it has no keys, and
+    /// its response [names the stream](Response::tracked_by) of reports that it has caught up with.
+    pub tracked: Option<Vec<u32>>,
 }
 
 impl Request {
@@ -52,12 +58,13 @@ pub struct Response {
     /// One for each write. A write that certainly did not run is [`Refused`](crate::ErrorKind).
     pub outcomes: Vec<Result<Outcome, Error>>,
     histories: SmallVec<[History; 2]>,
+    tracking: Option<Tracking>,
 }
 
 impl Response {
     /// The results of a request's reads and of its writes.
     pub fn new(values: Vec<Option<Bytes>>, outcomes: Vec<Result<Outcome, Error>>) -> Self {
-        Self { values, outcomes, histories: SmallVec::new() }
+        Self { values, outcomes, histories: SmallVec::new(), tracking: None }
     }
 
     /// Notes the history of a server that gave any of the results.
@@ -70,6 +77,17 @@ impl Response {
     /// Who answered. Empty for a store that cannot go back in time.
     pub fn histories(&self) -> &[History] {
         &self.histories
+    }
+
+    /// Notes that one stream answered the whole of a [barrier](Request::tracked). It has reported
+    /// every change made before the request, and will report the next to each tracked key.
+    pub fn tracked_by(&mut self, tracking: Tracking) {
+        self.tracking = Some(tracking);
+    }
+
+    /// That stream, or `None` if nothing may be kept.
+    pub fn tracking(&self) -> Option<Tracking> {
+        self.tracking
     }
 }
 
