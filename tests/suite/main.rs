@@ -33,5 +33,6 @@ mod slow_lists;
 mod sources;
 mod support;
 mod tls;
+mod tracking;
 mod urls;
 mod values;

@@ -71,7 +71,7 @@ pub fn limited_user(world: &World, password: &str) -> String {
     let pattern = world.keyspace.pattern(Scope::All).unwrap();
     format!(
         "ACL SETUSER app on >{password} ~{pattern} +mget +set +unlink +scan +eval +get +getrange \
-         +incr +pttl +pexpire +persist +ping +select +info"
+         +incr +pttl +pexpire +persist +ping +select +info +client|tracking +client|caching"
     )
 }
 

@@ -46,12 +46,12 @@ impl Store for Late {
     }
 }
 
-fn id(node: &Server) -> String {
+pub fn id(node: &Server) -> String {
     node.command("CLUSTER MYID").unwrap()
 }
 
 /// Moves a slot's keys, but not yet the slot.
-fn migrate(slot: usize, from: &Server, to: &Server) {
+pub fn migrate(slot: usize, from: &Server, to: &Server) {
     to.command::<()>(&format!("CLUSTER SETSLOT {slot} IMPORTING {}", id(from))).unwrap();
     from.command::<()>(&format!("CLUSTER SETSLOT {slot} MIGRATING {}", id(to))).unwrap();
     for key in from.command::<Vec<String>>(&format!("CLUSTER GETKEYSINSLOT {slot} 100")).unwrap() {

@@ -74,6 +74,8 @@ pub(crate) struct Step {
     items: SmallVec<[u32; 8]>,
     /// It follows an `ASK` redirect.
     pub(crate) is_asking: bool,
+    /// It reads keys whose next change is to be reported.
+    pub(crate) is_tracked: bool,
 }
 
 /// The fewest commands for a request, where one command takes keys of one `slot` only.
@@ -93,14 +95,21 @@ pub(crate) fn plan(
     }
     items
         .chunk_by(|a, b| (a.0, a.1) == (b.0, b.1) && a.0.takes_many_keys())
-        .map(|group| Step {
-            verb: group[0].0,
-            #[cfg(feature = "cluster")]
-            slot: group[0].1,
-            items: group.iter().map(|(_, _, item)| *item).collect(),
-            is_asking: false,
-        })
+        .map(|group| Step::new(group[0].0, group[0].1, group.iter().map(|(_, _, item)| *item)))
         .collect()
+}
+
+/// The same for a barrier, whose tracked reads need commands of their own.
+pub(crate) fn plan_barrier(request: &Request, slot: impl Fn(&str) -> u16) -> SmallVec<[Step; 2]> {
+    let mut items: SmallVec<[(bool, u16, u32); 8]> =
+        request.reads.iter().zip(0..).map(|(key, item)| (false, slot(key), item)).collect();
+    request.tracked.iter().flatten().for_each(|read| items[*read as usize].0 = true);
+    items.sort_unstable();
+    let step = |group: &[(bool, u16, u32)]| Step {
+        is_tracked: group[0].0,
+        ..Step::new(Verb::Read, group[0].1, group.iter().map(|(_, _, item)| *item))
+    };
+    items.chunk_by(|a, b| (a.0, a.1) == (b.0, b.1)).map(step).collect()
 }
 
 /// A response that no reply has filled in yet.
@@ -118,6 +127,17 @@ fn millis(ttl: Option<Duration>) -> u64 {
 }
 
 impl Step {
+    fn new(verb: Verb, _slot: u16, items: impl Iterator<Item = u32>) -> Self {
+        Self {
+            verb,
+            #[cfg(feature = "cluster")]
+            slot: _slot,
+            items: items.collect(),
+            is_asking: false,
+            is_tracked: false,
+        }
+    }
+
     fn items(&self) -> impl Iterator<Item = usize> {
         self.items.iter().map(|item| *item as usize)
     }

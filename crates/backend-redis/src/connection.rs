@@ -17,6 +17,7 @@ use tokio::time::sleep;
 use crate::endpoint::{Endpoint, Opened};
 use crate::error::{from_driver, from_server, unavailable, unexpected_reply};
 use crate::identity::{Identity, REPLICA_ROLES, is_a_replica};
+use crate::reports::{Reports, may_be_a_proxy};
 use crate::routing::Routing;
 use crate::task::Task;
 
@@ -48,14 +49,27 @@ pub(crate) struct Connection {
     driver: MultiplexedConnection,
     activity: Activity,
     hello: Hello,
-    /// The server's when this opened. `None` if it is not tracked.
+    /// The server's when this opened. `None` if the user trusts it.
     history: Option<History>,
     routing: OnceCell<Routing>,
+    /// `None` unless its endpoint tracks.
+    reports: Option<Reports>,
     _tasks: [Option<Task>; 2],
 }
 
 impl Connection {
     pub(crate) async fn open(endpoint: &Endpoint, role: Role) -> Result<Self, Error> {
+        let mut connection = Self::meet(endpoint, role).await?;
+        if endpoint.tracks {
+            if connection.takes_only_keys() {
+                return Err(may_be_a_proxy());
+            }
+            connection.reports = Some(Reports::of(connection.send_all(&Reports::setup()).await?)?);
+        }
+        Ok(connection)
+    }
+
+    async fn meet(endpoint: &Endpoint, role: Role) -> Result<Self, Error> {
         let connection = Self::new(endpoint).await?;
         match role {
             Role::Primary => connection.meet_primary(endpoint).await,
@@ -118,6 +132,7 @@ impl Connection {
             hello: Hello::Answered,
             history: None,
             routing: OnceCell::new(),
+            reports: None,
             _tasks: [task, renewing],
         })
     }
@@ -165,6 +180,14 @@ impl Connection {
             Routing::of(replies, self.hello == Hello::Answered)
         };
         Box::pin(self.routing.get_or_try_init(probe)).await.copied()
+    }
+
+    pub(crate) fn known_routing(&self) -> Option<Routing> {
+        self.routing.get().copied()
+    }
+
+    pub(crate) fn reports(&self) -> Option<&Reports> {
+        self.reports.as_ref()
     }
 
     pub(crate) fn doubt(&self) -> Option<Doubt> {

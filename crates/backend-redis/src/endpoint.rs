@@ -9,14 +9,15 @@ use backend_connect::{Address, Credentials, Dialer, Io, Login, keepalive};
 use redis::aio::MultiplexedConnection;
 use redis::io::AsyncDNSResolver;
 use redis::{
-    AsyncConnectionConfig, Client, ConnectionAddr, ConnectionInfo, RedisConnectionInfo, RedisError,
-    RedisFuture, RedisResult, Value,
+    AsyncConnectionConfig, Client, ConnectionAddr, ConnectionInfo, ProtocolVersion,
+    RedisConnectionInfo, RedisError, RedisFuture, RedisResult, Value,
 };
 use subcache::Error;
 use subcache::store::Finding;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 
 use crate::error::{NOT_REDIS, from_driver, hung_up};
+use crate::listeners::Listeners;
 use crate::task::Task;
 
 const HUNG_UP_ON_SETUP: &str =
@@ -28,6 +29,10 @@ pub(crate) struct Endpoint {
     pub(crate) login: Login,
     /// The user has said to assume that its data never goes back in time.
     pub(crate) is_trusted: bool,
+    /// The store's.
+    pub(crate) listeners: Arc<Listeners>,
+    /// Its connections report changes to the listeners.
+    pub(crate) tracks: bool,
     transport: Arc<Transport>,
     /// The database and protocol.
     settings: RedisConnectionInfo,
@@ -59,9 +64,25 @@ impl Endpoint {
         settings: RedisConnectionInfo,
     ) -> Self {
         // Some proxies hang up on `CLIENT SETINFO`.
-        let (transport, settings) =
-            (Transport::Own(dialer).into(), settings.set_skip_set_lib_name());
-        Self { address, login, is_trusted: false, transport, settings, seeds: Vec::new() }
+        Self::with(address, Transport::Own(dialer), login, settings.set_skip_set_lib_name())
+    }
+
+    fn with(
+        address: Address,
+        transport: Transport,
+        login: Login,
+        settings: RedisConnectionInfo,
+    ) -> Self {
+        Self {
+            address,
+            login,
+            is_trusted: false,
+            listeners: Arc::default(),
+            tracks: false,
+            transport: transport.into(),
+            settings,
+            seeds: Vec::new(),
+        }
     }
 
     pub(crate) fn of(client: &Client) -> Self {
@@ -85,8 +106,13 @@ impl Endpoint {
         }
         let login =
             Login::fixed(settings.username().map(Into::into), settings.password().map(Into::into));
-        let transport = Transport::Driver(info.set_tcp_settings(tcp).into()).into();
-        Self { address, login, is_trusted: false, transport, settings, seeds: Vec::new() }
+        Self::with(address, Transport::Driver(info.set_tcp_settings(tcp).into()), login, settings)
+    }
+
+    /// The same, for connections that track keys.
+    pub(crate) fn tracking(&self) -> Self {
+        let settings = self.settings.clone().set_protocol(ProtocolVersion::RESP3);
+        Self { tracks: true, settings, ..self.clone() }
     }
 
     /// The same, for servers that are found through `seeds`.
@@ -170,6 +196,9 @@ impl Endpoint {
         // Deadlines are the caller's.
         let mut config =
             AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
+        if self.tracks {
+            config = config.set_push_sender(self.listeners.clone());
+        }
         let info = match &*self.transport {
             Transport::Driver(info) => info.clone().set_redis_settings(settings.clone()),
             Transport::Own(dialer) => {

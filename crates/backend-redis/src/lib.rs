@@ -22,6 +22,7 @@
 //! A store connects when it is first used, and again whenever it must. It identifies each server
 //! with `INFO`, so that a restart from disk or a failover clears the keyspace.
 
+mod barriers;
 #[cfg(feature = "cluster")]
 mod cluster;
 mod commands;
@@ -31,8 +32,10 @@ mod error;
 mod exchange;
 mod identity;
 mod line;
+mod listeners;
 mod node;
 mod replicas;
+mod reports;
 mod routing;
 #[cfg(feature = "sentinel")]
 mod sentinel;

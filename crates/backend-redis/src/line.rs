@@ -3,37 +3,51 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Shared, WeakShared};
 use parking_lot::Mutex;
 use subcache::Error;
 use subcache::store::History;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use crate::connection::{Connection, Role};
 use crate::endpoint::Endpoint;
 
 /// How long one attempt to connect keeps later callers from making their own.
 const LONGEST_TURN: Duration = Duration::from_secs(1);
+/// Bounds a question that no caller is waiting for any more.
+pub(crate) const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+
+type Opening = BoxFuture<'static, Result<Arc<Connection>, Error>>;
 
 pub(crate) struct Line {
     endpoint: Endpoint,
     role: Role,
-    current: Mutex<Option<Arc<Connection>>>,
-    /// The queue of those who want to connect, and when it began.
-    connecting: Mutex<Option<(Arc<tokio::sync::Mutex<()>>, Instant)>>,
+    current: Arc<Mutex<Option<Arc<Connection>>>>,
+    /// The latest attempt to connect, and when it began.
+    opening: Mutex<Option<(WeakShared<Opening>, Instant)>>,
 }
 
 impl Line {
     pub(crate) fn new(endpoint: Endpoint, role: Role) -> Self {
-        Self { endpoint, role, current: Mutex::default(), connecting: Default::default() }
+        Self { endpoint, role, current: Arc::default(), opening: Mutex::default() }
     }
 
     pub(crate) fn endpoint(&self) -> &Endpoint {
         &self.endpoint
     }
 
+    pub(crate) fn current(&self) -> Option<Arc<Connection>> {
+        self.current.lock().clone()
+    }
+
+    pub(crate) fn is_connected(&self) -> bool {
+        self.current.lock().is_some()
+    }
+
     pub(crate) fn disconnect(&self) {
         self.current.lock().take();
-        self.connecting.lock().take();
+        self.opening.lock().take();
     }
 
     /// Whether its connection, if it has one, names this history.
@@ -81,8 +95,7 @@ impl Line {
     }
 
     async fn connection(&self) -> Result<Arc<Connection>, Error> {
-        let current = self.current.lock().clone();
-        match current {
+        match self.current() {
             Some(connection) => Ok(connection),
             None => Box::pin(self.replace(None)).await,
         }
@@ -90,19 +103,31 @@ impl Line {
 
     /// Any connection but `old`, which stays in use until another has opened.
     async fn replace(&self, old: Option<&Arc<Connection>>) -> Result<Arc<Connection>, Error> {
-        let queue = {
-            let mut connecting = self.connecting.lock();
-            connecting.take_if(|(_, began)| began.elapsed() >= LONGEST_TURN);
-            connecting.get_or_insert_with(|| (Arc::default(), Instant::now())).0.clone()
-        };
-        let _turn = queue.lock().await;
-        let current = self.current.lock().clone();
-        if let Some(other) =
-            current.filter(|current| old.is_none_or(|old| !Arc::ptr_eq(old, current)))
-        {
-            return Ok(other);
+        match self.current().filter(|current| old.is_none_or(|old| !Arc::ptr_eq(old, current))) {
+            Some(other) => Ok(other),
+            None => self.attempt(old).await,
         }
-        let connection = Arc::new(Connection::open(&self.endpoint, self.role).await?);
-        Ok(self.current.lock().insert(connection).clone())
+    }
+
+    /// Callers share an attempt. It outlives them, so that a slow connection still opens.
+    fn attempt(&self, old: Option<&Arc<Connection>>) -> Shared<Opening> {
+        let mut opening = self.opening.lock();
+        let recent = opening.as_ref().filter(|(_, began)| began.elapsed() < LONGEST_TURN);
+        let recent = recent.and_then(|(attempt, _)| attempt.upgrade());
+        if let Some(attempt) = recent.filter(|attempt| attempt.peek().is_none()) {
+            return attempt;
+        }
+        let (endpoint, role, current) = (self.endpoint.clone(), self.role, self.current.clone());
+        let old = old.map(Arc::downgrade);
+        let open = async move {
+            let connection = Arc::new(Connection::open(&endpoint, role).await?);
+            let mut current = current.lock();
+            current.take_if(|current| old.is_some_and(|old| old.as_ptr() == Arc::as_ptr(current)));
+            Ok(current.get_or_insert(connection).clone())
+        };
+        let attempt = open.boxed().shared();
+        *opening = attempt.downgrade().map(|attempt| (attempt, Instant::now()));
+        tokio::spawn(timeout(ANSWER_TIMEOUT, attempt.clone()));
+        attempt
     }
 }

@@ -1,7 +1,6 @@
 //! One server and its connections.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures_util::{Stream, stream};
 use redis::{Cmd, FromRedisValue, InfoDict, Value};
@@ -9,30 +8,35 @@ use subcache::store::{Finding, Request, Response};
 use subcache::{Error, ErrorKind};
 use tokio::time::timeout;
 
-use crate::commands::{Step, blank_response, plan};
+use crate::barriers::Barriers;
+use crate::commands::{Step, blank_response, plan, plan_barrier};
 use crate::connection::{Connection, Role};
 use crate::endpoint::Endpoint;
 use crate::error::{parse, unavailable, unexpected_reply};
 use crate::exchange::{Exchange, Sent};
 use crate::identity::Identity;
-use crate::line::Line;
+use crate::line::{ANSWER_TIMEOUT, Line};
 use crate::replicas::{Replication, Waiting, unconfirmed};
+use crate::reports::may_be_a_proxy;
 use crate::routing::Routing;
-
-/// Bounds a question that no caller is waiting for any more.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) struct Node {
     pub(crate) address: String,
     role: Role,
     shared: Line,
+    pub(crate) barriers: Arc<Barriers>,
     waiting: Arc<Waiting>,
 }
 
 impl Node {
     pub(crate) fn new(endpoint: Endpoint, role: Role) -> Arc<Self> {
-        let address = endpoint.address.to_string();
-        Arc::new(Self { address, role, shared: Line::new(endpoint, role), waiting: Waiting::new() })
+        Arc::new(Self {
+            address: endpoint.address.to_string(),
+            role,
+            barriers: Barriers::new(&endpoint, role),
+            shared: Line::new(endpoint, role),
+            waiting: Waiting::new(),
+        })
     }
 
     pub(crate) fn endpoint(&self) -> &Endpoint {
@@ -41,6 +45,7 @@ impl Node {
 
     pub(crate) fn disconnect(&self) {
         self.shared.disconnect();
+        self.barriers.line.disconnect();
         self.waiting.retain(|_| false);
     }
 
@@ -98,8 +103,10 @@ impl Node {
             Ok((Identity::of(&self.address, info)?, replies.next()))
         };
         let (identity, reply) = self.inquire(exchange).await?;
-        if !self.shared.names(identity.history()) {
+        // If they lead to two servers, either may be the one that the address has left.
+        if !self.shared.names(identity.history()) || !self.barriers.line.names(identity.history()) {
             self.shared.disconnect();
+            self.barriers.line.disconnect();
         }
         self.waiting.retain(|line| line.names(identity.history()));
         Ok((identity, reply))
@@ -119,10 +126,12 @@ impl Node {
         let own =
             replication.is_on().then(|| Box::new(self.waiting.take(self.endpoint(), self.role)));
         let line = own.as_deref().unwrap_or(&self.shared);
-        let (Exchange { connection, replies, needed }, extra) = match request.is_repeatable() {
-            true => line.repeatable(exchange).await?,
-            false => line.once(exchange).await?,
+        let exchanged = match request.is_repeatable() {
+            true => line.repeatable(exchange).await,
+            false => line.once(exchange).await,
         };
+        let (Exchange { connection, replies, needed }, extra) =
+            exchanged.inspect_err(|_| self.barriers.excuse())?;
         let history = connection.history();
         let is_replicated = match own {
             None => Ok(false),
@@ -157,6 +166,46 @@ impl Node {
         Ok(self.run(request, replication, exchange).await?.0)
     }
 
+    /// Answers a barrier that has no keys, where nothing is tracked.
+    pub(crate) async fn ping(&self) -> Result<Response, Error> {
+        let ping = |connection: Arc<Connection>| async move {
+            parse::<()>(connection.send(&redis::cmd("PING")).await?).map(|()| connection.history())
+        };
+        let history = self.shared.repeatable(ping).await.inspect_err(|_| self.barriers.excuse())?;
+        let mut response = Response::default();
+        history.into_iter().for_each(|history| response.answered_by(history));
+        Ok(response)
+    }
+
+    /// Runs a whole barrier here.
+    pub(crate) async fn barrier(
+        &self,
+        request: &Request,
+        replication: Replication,
+    ) -> Result<Response, Error> {
+        let steps = plan_barrier(request, |_| 0);
+        let Some(tracked) = self.barriers.send(request, &steps).await else {
+            return match request.reads.is_empty() {
+                true => Box::pin(self.ping()).await,
+                false => Ok(Box::pin(self.execute(request, replication)).await?.0),
+            };
+        };
+        let mut response = blank_response(request);
+        tracked.history.into_iter().for_each(|history| response.answered_by(history));
+        for (step, reply) in steps.iter().zip(tracked.replies) {
+            step.absorb(reply, &Ok(false), request, &mut response).inspect_err(|e| self.heed(e))?;
+        }
+        response.tracked_by(tracked.tracking);
+        Ok(response)
+    }
+
+    /// After some errors in a reply, the address may lead to a new primary.
+    fn heed(&self, error: &Error) {
+        if error.kind() == ErrorKind::Unavailable {
+            self.disconnect();
+        }
+    }
+
     /// Runs a whole request here. Also says whether replicas acknowledged it, unless they failed to.
     pub(crate) async fn execute(
         &self,
@@ -185,14 +234,8 @@ impl Node {
         let (sent, steps) = self.run(request, replication, exchange).await?;
         sent.history.into_iter().for_each(|history| response.answered_by(history));
         for (step, reply) in steps.iter().zip(sent.replies) {
-            step.absorb(reply, &sent.is_replicated, request, &mut response).inspect_err(
-                |error| {
-                    // The address may lead to a new primary by now.
-                    if error.kind() == ErrorKind::Unavailable {
-                        self.disconnect();
-                    }
-                },
-            )?;
+            step.absorb(reply, &sent.is_replicated, request, &mut response)
+                .inspect_err(|error| self.heed(error))?;
         }
         Ok((response, sent.is_replicated.ok()))
     }
@@ -236,7 +279,27 @@ impl Node {
             let life = identity.into_life(&self.address).map(|life| life.to_string());
             findings.push(Finding::new(Some(&self.address), "identity", life));
         }
+        if !findings.iter().any(|finding| finding.is_problem) {
+            findings.push(Finding::new(
+                Some(&self.address),
+                "local copies",
+                Ok(self.tracks().await),
+            ));
+        }
         findings
+    }
+
+    async fn tracks(&self) -> String {
+        // Only a call's key can pass the user's key patterns, so a call must have found the routing.
+        let routing = self.shared.current().and_then(|connection| connection.known_routing());
+        let checked = match routing {
+            Some(Routing::Direct) | None => self.barriers.check(None).await,
+            Some(_) => Err(may_be_a_proxy()),
+        };
+        match checked {
+            Ok(()) => "on: the server reports changes".into(),
+            Err(cause) => format!("off, so each read fetches its entry: {cause}"),
+        }
     }
 
     async fn facts(&self) -> Vec<Finding> {

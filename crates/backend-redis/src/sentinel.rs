@@ -96,6 +96,12 @@ impl Sentinels {
         replication: Replication,
     ) -> Result<Response, Error> {
         let primary = self.primary().await?;
+        if request.tracked.is_some() {
+            return primary
+                .barrier(request, replication)
+                .await
+                .inspect_err(|_| self.check(PATIENCE));
+        }
         let (mut response, is_replicated) =
             primary.execute(request, replication).await.inspect_err(|_| self.check(PATIENCE))?;
         // Having no replica is also what a deposed primary looks like.

@@ -1,12 +1,12 @@
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use backend_connect::ConnectOptions;
 use futures_util::future::join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use subcache::store::{
-    BoxStream, Finding, Layout, Page, Request, Response, Shard, Survey, async_trait,
+    BoxStream, Finding, Layout, Listener, Page, Request, Response, Shard, Survey, async_trait,
 };
 use subcache::{Error, Store};
 
@@ -15,6 +15,7 @@ use crate::cluster::{self, Cluster};
 use crate::connection::Role;
 use crate::endpoint::Endpoint;
 use crate::identity::Succession;
+use crate::listeners::Listeners;
 use crate::node::Node;
 use crate::replicas::{ReplicaAck, Replication};
 #[cfg(feature = "sentinel")]
@@ -26,6 +27,7 @@ use crate::url::{self, Config, Servers};
 pub struct RedisStore {
     servers: Servers,
     topology: Topology,
+    listeners: Arc<Listeners>,
     replication: Replication,
     is_trusted: bool,
     is_warm: bool,
@@ -54,10 +56,12 @@ impl Topology {
 }
 
 impl RedisStore {
-    fn new(servers: Servers) -> Self {
+    fn new(mut servers: Servers) -> Self {
+        let listeners = Arc::<Listeners>::default();
+        servers.endpoints().iter_mut().for_each(|endpoint| endpoint.listeners = listeners.clone());
         let replication = Replication { ack: ReplicaAck::Off, timeout: Duration::from_millis(500) };
         let topology = Topology::of(&servers);
-        Self { servers, topology, replication, is_trusted: false, is_warm: false }
+        Self { servers, topology, listeners, replication, is_trusted: false, is_warm: false }
     }
 
     /// The store that a URL names. See the [crate's front page](crate) for the forms.
@@ -156,8 +160,11 @@ impl Store for RedisStore {
         }
     }
 
-    async fn execute(&self, _: Shard, request: &Request) -> Result<Response, Error> {
+    async fn execute(&self, _shard: Shard, request: &Request) -> Result<Response, Error> {
         match &self.topology {
+            Topology::Single(node) if request.tracked.is_some() => {
+                node.barrier(request, self.replication).await
+            }
             Topology::Single(node) => Ok(node.execute(request, self.replication).await?.0),
             #[cfg(feature = "sentinel")]
             Topology::Sentinel(sentinels) => {
@@ -165,7 +172,7 @@ impl Store for RedisStore {
             }
             #[cfg(feature = "cluster")]
             Topology::Cluster(cluster) => {
-                Box::pin(cluster.execute(request, self.replication)).await
+                Box::pin(cluster.execute(_shard, request, self.replication)).await
             }
         }
     }
@@ -189,6 +196,11 @@ impl Store for RedisStore {
             #[cfg(feature = "cluster")]
             Topology::Cluster(cluster) => cluster::survey(cluster, succession).await,
         }
+    }
+
+    fn listen(&self, listener: Weak<dyn Listener>) -> bool {
+        self.listeners.add(listener);
+        true
     }
 
     fn reset(&self, _shard: Shard) {

@@ -100,7 +100,9 @@ pub(crate) async fn survey(cluster: &Cluster, succession: Succession) -> Result<
 fn ask(node: Arc<Node>) -> impl Future<Output = Result<Answer, Error>> {
     detached(async move {
         let (identity, reply) = node.identify(Some(redis::cmd("CLUSTER").arg("SLOTS"))).await?;
-        let view = View::parse(&node.endpoint().address, reply.ok_or_else(unexpected_reply)?)?;
+        let reply = reply.ok_or_else(unexpected_reply)?;
+        node.barriers.saw_slots(&reply);
+        let view = View::parse(&node.endpoint().address, reply)?;
         Ok(Answer { node, identity, view })
     })
 }

@@ -11,7 +11,7 @@ use tokio::time::sleep;
 
 use super::map::{Atlas, Map};
 use super::view::{UNKNOWN_HOST, address_from, unowned};
-use crate::commands::{Step, blank_response, plan};
+use crate::commands::{Step, blank_response, plan, plan_barrier};
 use crate::endpoint::Endpoint;
 use crate::error::unavailable;
 use crate::node::Node;
@@ -62,12 +62,21 @@ impl Cluster {
 
     pub(crate) async fn execute(
         &self,
+        shard: Shard,
         request: &Request,
         replication: Replication,
     ) -> Result<Response, Error> {
         let map = self.atlas.first_map().await?;
-        let routed = self.route(&map, request, replication.of(request)).await;
-        routed.inspect_err(|_| self.atlas.refresh_soon())
+        let routed = async {
+            if request.tracked.is_some()
+                && let Some(node) = map.primaries.get(usize::from(shard.0))
+                && let Some(response) = barrier(&map, node, request).await?
+            {
+                return Ok(response);
+            }
+            self.route(&map, request, replication.of(request)).await
+        };
+        routed.await.inspect_err(|_| self.atlas.refresh_soon())
     }
 
     async fn route(
@@ -129,4 +138,36 @@ impl Cluster {
             _ => None,
         }
     }
+}
+
+/// `None` unless `node` answers the whole request, which must then be sent as plain reads.
+async fn barrier(
+    map: &Map,
+    node: &Arc<Node>,
+    request: &Request,
+) -> Result<Option<Response>, Error> {
+    let steps = plan_barrier(request, |key| slot(key) as u16);
+    if !steps.iter().all(|step| map.owner(step.slot).is_some_and(|at| Arc::ptr_eq(at, node))) {
+        return Ok(None);
+    }
+    let Some(tracked) = node.barriers.send(request, &steps).await else {
+        return if steps.is_empty() { Box::pin(node.ping()).await.map(Some) } else { Ok(None) };
+    };
+    let mut response = blank_response(request);
+    for (step, reply) in steps.iter().zip(tracked.replies) {
+        // Redirects are errors too.
+        if step.absorb(reply, &Ok(false), request, &mut response).is_err() {
+            return Ok(None);
+        }
+    }
+    // While its slot migrates, an absent key is created on the other node, unseen by this one.
+    for read in request.tracked.iter().flatten().map(|read| *read as usize) {
+        if response.values[read].is_none() {
+            let key = request.reads[read].as_bytes();
+            node.endpoint().listeners.tell(|listener| listener.changed(key));
+        }
+    }
+    tracked.history.into_iter().for_each(|history| response.answered_by(history));
+    response.tracked_by(tracked.tracking);
+    Ok(Some(response))
 }

@@ -1,14 +1,4 @@
-//! Tests that every [`Store`] must pass.
-//!
-//! [`store_conformance!`](crate::store_conformance) makes a named test of each case. The cases
-//! use fresh keys, so they can run at once on one server. A case panics if it fails.
-//!
-//! ```
-//! mod memory {
-//!     // The second item is kept until the case ends, for example to own a server.
-//!     subcache::store_conformance!(async { (subcache::MemoryStore::new(), ()) });
-//! }
-//! ```
+//! The cases.
 #![expect(missing_docs, reason = "each case's name says what it checks")]
 
 use std::collections::HashSet;
@@ -19,48 +9,15 @@ use futures_util::future::{join_all, poll_immediate};
 use futures_util::{StreamExt, TryStreamExt};
 use tokio::time::{Instant, sleep};
 
+use super::reports::Reports;
 use crate::clock::Timestamp;
 use crate::random::Random;
 use crate::store::Outcome::{Applied, Expiring, Skipped, Value};
 use crate::store::{
-    Action, Bytes, IntoStore, Layout, Outcome, Request, Response, Shard, Store, head,
+    Action, Bytes, IntoStore, Layout, Listener, Outcome, Request, Response, Shard, Store, Tracking,
+    head,
 };
 use crate::{Client, ClientOptions, Family, Key, Keyspace, Options, Scope, Tenant};
-
-/// Defines one `#[tokio::test]` for each case of the [suite](crate::store::conformance).
-///
-/// Takes a future of a store and of a value to keep until the case ends.
-#[macro_export]
-macro_rules! store_conformance {
-    ($setup:expr) => {
-        $crate::store_conformance!(
-            $setup;
-            any_bytes_round_trip,
-            any_key_is_distinct,
-            results_follow_the_order_of_the_request,
-            reads_come_last_where_promised,
-            delete_says_whether_the_key_was_there,
-            swap_needs_the_expected_head,
-            one_of_many_racing_swaps_wins,
-            keep_creates_but_never_replaces,
-            keep_never_shortens_a_life,
-            increment_never_creates,
-            racing_increments_are_distinct,
-            keys_live_their_ttl_and_then_expire,
-            long_ttls_are_not_cut,
-            scanned_keys_can_be_deleted,
-            a_dropped_call_leaves_no_reply_behind,
-            the_protocol_revokes_and_clears
-        );
-    };
-    ($setup:expr; $($case:ident),*) => {$(
-        #[tokio::test]
-        async fn $case() {
-            let (store, _guard) = $setup.await;
-            $crate::store::conformance::Suite::new(store).$case().await;
-        }
-    )*};
-}
 
 /// A store under test, with a keyspace of its own.
 #[derive(Debug)]
@@ -129,6 +86,21 @@ impl Suite {
             Skipped => None,
             other => panic!("a peek answered {other:?}"),
         }
+    }
+
+    /// `None` if the store tracks nothing.
+    fn listen(&self) -> Option<Arc<Reports>> {
+        let reports = Arc::<Reports>::default();
+        self.store
+            .listen(Arc::downgrade(&(reports.clone() as Arc<dyn Listener>)))
+            .then_some(reports)
+    }
+
+    /// Reads a key, which is tracked if `tracked` has its position.
+    async fn barrier(&self, name: &str, tracked: &[u32]) -> Tracking {
+        let key = self.key(name);
+        let request = Request { tracked: Some(tracked.into()), ..Request::reading([&key]) };
+        self.execute(self.shard(&key), request).await.tracking().expect("the server tracks keys")
     }
 
     pub async fn any_bytes_round_trip(self) {
@@ -326,6 +298,61 @@ impl Suite {
             drop(call);
             assert_eq!(self.get("b").await, Some(bytes("b")));
         }
+    }
+
+    pub async fn a_change_is_reported_before_a_later_barrier(self) {
+        let Some(reports) = self.listen() else { return };
+        self.get("first").await;
+        let changes = [
+            keep("1", Some(60)),
+            Action::Increment,
+            swap("2", Some("3")),
+            set("4", MINUTE),
+            Action::Delete,
+        ];
+        let mut confirmed = 0;
+        for change in changes.iter().cycle().take(200) {
+            reports.take("");
+            let tracking = self.barrier("k", &[0]).await;
+            self.apply("k", change.clone()).await;
+            if self.barrier("k", &[]).await == tracking {
+                assert!(reports.take(&self.key("k")), "a {change:?} was not reported in time");
+                confirmed += 1;
+            }
+        }
+        assert!(confirmed >= 100, "streams end without cause");
+    }
+
+    pub async fn a_barrier_reads_as_any_request_does(self) {
+        let Some(_reports) = self.listen() else { return };
+        self.get("first").await;
+        let shard = self.shard(&self.key("0"));
+        let names = (0..).map(|n| n.to_string()).filter(|n| self.shard(&self.key(n)) == shard);
+        let names: Vec<_> = names.take(12).collect();
+        join_all(names[4..].iter().map(|name| self.apply(name, set(name, MINUTE)))).await;
+        let expected = join_all(names.iter().map(|name| self.get(name))).await;
+        for tracked in [vec![], vec![5], vec![9, 0, 4], (1..12).collect(), (0..12).collect()] {
+            let reading = Request::reading(names.iter().map(|name| self.key(name)));
+            let response = self.execute(shard, Request { tracked: Some(tracked), ..reading }).await;
+            assert_eq!(response.values, expected);
+            assert!(response.tracking().is_some());
+        }
+    }
+
+    pub async fn every_live_listener_hears(self) {
+        let [Some(first), Some(gone), Some(last)] = [(); 3].map(|()| self.listen()) else { return };
+        let weak = Arc::downgrade(&gone);
+        drop(gone);
+        assert!(weak.upgrade().is_none(), "the store keeps a listener alive");
+        for _ in 0..10 {
+            self.apply("k", set("v", MINUTE)).await;
+            let tracking = self.barrier("k", &[0]).await;
+            self.apply("k", Action::Delete).await;
+            if self.barrier("k", &[]).await == tracking {
+                return assert!(first.take(&self.key("k")) && last.take(&self.key("k")));
+            }
+        }
+        panic!("streams end without cause");
     }
 
     pub async fn the_protocol_revokes_and_clears(self) {
