@@ -188,21 +188,26 @@ async fn batches_and_refreshes_inherit(world: World) {
 }
 
 async fn a_near_hit_passes_on_its_stamps(world: World) {
-    let (client, other) = (world.client(), roles(&world.client()));
+    // Without tracking, nothing tells it of the other's bump.
+    let untracked = world.options().local_memory(0);
+    let client = Client::with_options(world.store(), world.keyspace.clone(), untracked);
     let near = |family| client.plane(family, options().near_cache(MINUTE, 1 << 20)).unwrap();
     let (inner, outer): (Plane, Plane) = (near(Family::ROLE), near(Family::new("page").unwrap()));
+    let other = roles(&world.client());
     other.put(other.tied("k", "ada"), "v").await;
     assert!(inner.has("k").await);
     from(&outer, "before", inner.value("k")).await;
     assert!(outer.has("before").await && inner.stats().near_hits == 1);
+
+    // The outer copy hears of its own client's changes to what it was made from.
+    inner.bump("ada").await;
+    assert!(!outer.has("before").await);
+
+    other.put(other.tied("k", "ada"), "v").await;
+    assert!(inner.has("k").await);
     other.bump("ada").await;
     from(&outer, "after", inner.value("k")).await;
     assert!(!outer.has("after").await && inner.stats().near_hits == 2);
-
-    // The outer copy hears of its own client's changes to what it was made from.
-    assert!(outer.has("before").await);
-    inner.bump("ada").await;
-    assert!(!outer.has("before").await);
 }
 
 async fn what_cannot_vouch_for_itself_keeps_the_outer_value_out(world: World) {

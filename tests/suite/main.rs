@@ -3,6 +3,7 @@
 
 mod backlog;
 mod conformance;
+mod copies;
 mod credentials;
 mod dependencies;
 mod example;
@@ -21,6 +22,7 @@ mod observability;
 mod options;
 mod outages;
 mod proxies;
+mod read_leases;
 mod redis;
 mod redis_ha;
 mod resharding;

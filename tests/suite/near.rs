@@ -7,14 +7,49 @@ use tokio::time::{Instant, sleep};
 
 use crate::support::proxy::{Link, Proxy};
 use crate::support::{
-    Backend, Expect, MINUTE, Plane, World, logins, millis, on_every_store, options, races, roles,
+    Backend, Expect, MINUTE, Plane, World, eventually, logins, millis, on_backends, on_every_store,
+    options, races, roles,
 };
 
 on_every_store!(local_changes_show_at_once);
+on_backends!([redis, cluster]; others_changes_are_pushed, with_no_staleness_it_is_strict);
 races!([redis, memcached]; the_bound_holds_across_a_cut_link, a_read_in_flight_puts_nothing_back);
 
 fn near(client: &Client, bound: Duration) -> Plane {
     client.plane(Family::ROLE, options().near_cache(bound, 1 << 20)).unwrap()
+}
+
+/// A report of the last write may overtake the first read, which then leaves no copy.
+async fn warm(plane: &Plane) {
+    let before = plane.stats().near_hits;
+    eventually("a copy is served", async || {
+        plane.has("k").await && plane.stats().near_hits > before
+    })
+    .await;
+}
+
+async fn others_changes_are_pushed(world: World) {
+    let (plane, other) = (near(&world.client(), 10 * MINUTE), roles(&world.client()));
+    for way in 0..3 {
+        other.put(other.tied("k", "u1"), "v").await;
+        warm(&plane).await;
+        match way {
+            0 => other.invalidate("k").await.unwrap(),
+            1 => drop(other.bump("u1").await),
+            _ => other.clear().await.unwrap(),
+        }
+        eventually("the copy goes", async || !plane.has("k").await).await;
+    }
+}
+
+async fn with_no_staleness_it_is_strict(world: World) {
+    let (plane, other) = (near(&world.client(), Duration::ZERO), roles(&world.client()));
+    for _ in 0..20 {
+        other.put("k", "v").await;
+        warm(&plane).await;
+        other.invalidate("k").await.unwrap();
+        assert!(!plane.has("k").await);
+    }
 }
 
 async fn local_changes_show_at_once(world: World) {
@@ -24,9 +59,7 @@ async fn local_changes_show_at_once(world: World) {
     for way in 0..7 {
         let group = plane.group("g").unwrap();
         plane.put(other_family.tied("k", "u1").group(group.clone()), "v1").await;
-        let near_hits = plane.stats().near_hits;
-        assert!(plane.has("k").await && plane.has("k").await);
-        assert_eq!(plane.stats().near_hits, near_hits + 1);
+        warm(&plane).await;
         match way {
             0 => other_handle.put("k", "v2").await,
             1 => other_handle.invalidate("k").await.unwrap(),
@@ -49,7 +82,7 @@ async fn the_bound_holds_across_a_cut_link(world: World) {
     let (proxy, bound) = (Proxy::start(&world).await, millis(1500));
     let (a, b) = (near(&through(&proxy, &world, millis(2500)), bound), roles(&world.client()));
     b.put("k", "v").await;
-    assert!(a.available().await);
+    assert!(!a.has("opens the connection").await);
 
     // A slow reply must not stretch the bound, which runs from the start of the read.
     proxy.set(Link::StallsReplies(0));
@@ -83,6 +116,7 @@ async fn a_read_in_flight_puts_nothing_back(world: World) {
     );
     let plane = near(&client, MINUTE);
     plane.put("k", "v").await;
+    assert!(!plane.has("opens the connection").await);
 
     proxy.set(Link::StallsReplies(0));
     let (was_hit, ()) = tokio::join!(plane.has("k"), async {
@@ -99,11 +133,11 @@ async fn a_read_in_flight_puts_nothing_back(world: World) {
 async fn it_stays_within_its_size_and_the_entrys_ttl() {
     let world = World::start(Backend::redis());
     let (plane, value) = (near(&world.client(), MINUTE), "x".repeat(10_000));
-    let keys: Vec<_> = (0..1000).map(|n| n.to_string()).collect();
+    let keys: Vec<_> = (0..500).map(|n| n.to_string()).collect();
     plane.set_many(keys.iter().map(|key| (key, &value))).await.unwrap();
     plane.get_many(&keys).await.unwrap();
-    world.client().clear(Scope::All).await.unwrap();
-    let held = plane.get_many(&keys).await.unwrap().into_iter().flatten().count();
+    plane.get_many(&keys).await.unwrap();
+    let held = plane.stats().near_hits;
     assert!((1..=105).contains(&held), "{held} values in 1 MiB");
 
     plane.put(Key::from("short").ttl(millis(1000)), "v").await;

@@ -157,6 +157,11 @@ impl Keyspace {
         [self.root_prefix(), ":meta:history"].concat()
     }
 
+    /// The key that tells writers how long readers may serve their copies unconfirmed.
+    pub fn read_lease_key(&self) -> String {
+        [self.root_prefix(), ":meta:lease"].concat()
+    }
+
     /// What the key of every hold in this keyspace begins with.
     pub fn hold_prefix(&self) -> String {
         [self.root_prefix(), ":meta:hold:"].concat()

@@ -109,8 +109,12 @@ impl NotStored {
 pub struct Stats {
     /// The store's name.
     pub backend: &'static str,
-    /// Reads that found a valid entry, near and stale hits included.
+    /// Reads that found a valid entry, the next four kinds included.
     pub hits: u64,
+    /// Hits on a local copy that a barrier confirmed.
+    pub local_hits: u64,
+    /// Hits on a local copy under a read lease, with no round trip.
+    pub leased_hits: u64,
     /// Reads that the near cache answered.
     pub near_hits: u64,
     /// Hits on an expired value that was being reloaded.
@@ -144,6 +148,8 @@ impl Stats {
 #[derive(Clone, Copy)]
 pub(crate) enum Event {
     Hit,
+    LocalHit,
+    LeasedHit,
     NearHit,
     Miss(Miss),
     Error(ErrorKind),
@@ -169,7 +175,7 @@ pub(crate) struct Meter {
 
 #[derive(Default)]
 #[repr(align(128))]
-struct Line([AtomicU64; 9 + REASONS.len()]);
+struct Line([AtomicU64; 11 + REASONS.len()]);
 
 impl Meter {
     pub(crate) fn new(backend: &'static str, family: Family) -> Self {
@@ -208,7 +214,9 @@ impl Meter {
             Event::StaleHit => 6,
             Event::LoadFailure => 7,
             Event::LoadTimeout => 8,
-            Event::NotStored(reason) => 9 + reason as usize,
+            Event::LocalHit => 9,
+            Event::LeasedHit => 10,
+            Event::NotStored(reason) => 11 + reason as usize,
         };
         self.line().0[counter].fetch_add(1, Relaxed);
         #[cfg(feature = "metrics")]
@@ -261,12 +269,16 @@ impl Meter {
             stale_hits,
             load_failures,
             load_timeouts,
+            local_hits,
+            leased_hits,
             not_stored @ ..,
-        ]: [u64; 9 + REASONS.len()] = std::array::from_fn(total);
+        ]: [u64; 11 + REASONS.len()] = std::array::from_fn(total);
         let backend = self.backend;
         Stats {
             backend,
-            hits: hits + near_hits + stale_hits,
+            hits: hits + local_hits + leased_hits + near_hits + stale_hits,
+            local_hits,
+            leased_hits,
             stale_hits,
             load_failures,
             load_timeouts,
@@ -339,6 +351,8 @@ mod facade {
         pub(super) fn count(&self, event: Event) {
             let (name, extra) = match event {
                 Event::Hit => ("subcache_hits_total", Some(Label::new("tier", "store"))),
+                Event::LocalHit => ("subcache_hits_total", Some(Label::new("tier", "local"))),
+                Event::LeasedHit => ("subcache_hits_total", Some(Label::new("tier", "leased"))),
                 Event::NearHit => ("subcache_hits_total", Some(Label::new("tier", "near"))),
                 Event::Miss(miss) => {
                     ("subcache_misses_total", Some(Label::new("reason", miss.as_str())))

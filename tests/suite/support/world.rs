@@ -131,11 +131,11 @@ impl World {
         self.raw.execute(self.raw.shard(key), &request).await.unwrap().values.remove(0)
     }
 
-    /// All but the marker, which every keyspace has for ever.
+    /// All but the marker and the notice of read leases, which a keyspace has for ever.
     pub async fn keys(&self) -> Vec<String> {
         let pages: Vec<_> = self.raw.scan("").try_collect().await.unwrap();
         let keys = pages.into_iter().flat_map(|page| page.keys);
-        keys.filter(|key| !key.contains(":meta:history")).collect()
+        keys.filter(|key| !key.contains(":meta:history") && !key.ends_with(":meta:lease")).collect()
     }
 
     /// A key in this world's keyspace.

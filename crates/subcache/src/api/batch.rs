@@ -14,18 +14,17 @@ use crate::error::{Error, LoadError, Result};
 use crate::load::{Caller, Fill, Terms};
 use crate::transport::{WINDOW, take_window};
 
-pub(super) async fn try_map<T, U, F: Future<Output = Result<U>>>(
-    items: Vec<T>,
-    each: impl Fn(T) -> F,
-) -> Result<Vec<U>> {
-    let (mut results, mut items) = (Vec::with_capacity(items.len()), items.into_iter());
-    while items.len() > 0 {
-        let window = join_all(items.by_ref().take(WINDOW).map(&each));
-        for result in window.await {
-            results.push(result?);
-        }
+pub(super) async fn get<V: 'static>(
+    plane: &Plane<V>,
+    tenant: Option<&Tenant>,
+    keys: Vec<Key<'_>>,
+) -> Result<Vec<Option<V>>> {
+    let _timer = plane.loader.meter.time("get_many");
+    let mut values = Vec::with_capacity(keys.len());
+    for window in keys.chunks(WINDOW) {
+        plane.get_all(tenant, window, &mut values).await?;
     }
-    Ok(results)
+    Ok(values)
 }
 
 /// Returns the first error, but gives up early only on an outage.

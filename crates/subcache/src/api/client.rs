@@ -11,7 +11,7 @@ use crate::entries::{Purge, inventory};
 use crate::error::Error;
 use crate::fences::{FenceId, Fences, invalidate};
 use crate::load::Flights;
-use crate::random::Random;
+use crate::local::LocalMemory;
 use crate::store::{Finding, IntoStore};
 use crate::transport::Transport;
 
@@ -21,6 +21,7 @@ use crate::transport::Transport;
 pub struct Client {
     pub(super) fences: Arc<Fences>,
     pub(super) flights: Arc<Flights>,
+    pub(super) memory: Option<Arc<LocalMemory>>,
 }
 
 impl Client {
@@ -31,12 +32,14 @@ impl Client {
 
     /// A client with the given options.
     pub fn with_options(store: impl IntoStore, keyspace: Keyspace, options: ClientOptions) -> Self {
+        let ClientOptions { timeout, max_queued_bytes, local_memory, fences } = options;
+        // Its value is random, and no entry is valid without it.
+        let witness = FenceId::scope(&keyspace, Scope::All);
         let transport =
-            Transport::new(store.into_store(), options.timeout, options.max_queued_bytes);
-        let sources = (options.clock, Random::new(options.random_seed));
-        let fences =
-            Fences::new(transport, keyspace, sources, (options.trust, options.may_replace_list));
-        Self { fences: Arc::new(fences), flights: Arc::default() }
+            Transport::new(store.into_store(), timeout, max_queued_bytes, witness.key());
+        let fences = Arc::new(Fences::new(transport, keyspace, fences));
+        let memory = (fences.can_track && local_memory > 0).then(|| LocalMemory::new(local_memory));
+        Self { fences, flights: Arc::default(), memory }
     }
 
     /// The plane of one family. Make it once and clone it: clones share statistics and memory.

@@ -8,8 +8,9 @@ use super::codec::{Codec, Json};
 use crate::clock::{Clock, SystemClock};
 use crate::entries::Expiry;
 use crate::error::{Error, Result};
+use crate::fences::FenceSettings;
 use crate::load::Timing;
-use crate::local::NearCache;
+use crate::local::NearOptions;
 
 /// Waits are cut to this, which keeps arithmetic on instants from overflowing.
 pub(super) const LONGEST_WAIT: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -19,10 +20,8 @@ pub(super) const LONGEST_WAIT: Duration = Duration::from_secs(365 * 24 * 3600);
 pub struct ClientOptions {
     pub(super) timeout: Duration,
     pub(super) max_queued_bytes: usize,
-    pub(super) clock: Arc<dyn Clock>,
-    pub(super) may_replace_list: bool,
-    pub(super) random_seed: Option<u64>,
-    pub(super) trust: Duration,
+    pub(super) local_memory: u64,
+    pub(super) fences: FenceSettings,
 }
 
 impl ClientOptions {
@@ -31,10 +30,14 @@ impl ClientOptions {
         Self {
             timeout: Duration::from_secs(1),
             max_queued_bytes: 256 << 20,
-            clock: Arc::new(SystemClock),
-            may_replace_list: true,
-            random_seed: None,
-            trust: Duration::from_secs(1),
+            local_memory: 64 << 20,
+            fences: FenceSettings {
+                clock: Arc::new(SystemClock),
+                may_replace_list: true,
+                random_seed: None,
+                trust: Duration::from_secs(1),
+                read_lease: Duration::ZERO,
+            },
         }
     }
 
@@ -49,28 +52,46 @@ impl ClientOptions {
         Self { max_queued_bytes, ..self }
     }
 
+    /// About how much memory holds copies of entries and fences, on servers that track keys. Reads
+    /// from copies are as strict as any other. Zero turns them off. Default: 64 MiB.
+    pub fn local_memory(self, bytes: u64) -> Self {
+        Self { local_memory: bytes, ..self }
+    }
+
+    /// Serves local copies with no round trip for `term` after each one, cut to 100 ms. In return,
+    /// every `set` and invalidation in the keyspace, by any client, takes that much longer, so none
+    /// is missed. Writers of version 0.1 do not wait. Default: none.
+    pub fn read_lease(mut self, term: Duration) -> Self {
+        self.fences.read_lease = term;
+        self
+    }
+
     /// The clock behind deadlines and epochs.
-    pub fn clock(self, clock: impl Clock) -> Self {
-        Self { clock: Arc::new(clock), ..self }
+    pub fn clock(mut self, clock: impl Clock) -> Self {
+        self.fences.clock = Arc::new(clock);
+        self
     }
 
     /// Whether a client that finds its keyspace in use with another list of memcached servers
     /// takes it over, which clears it. If not, its calls fail. Default: yes; turn it off in tools,
     /// where a wrong list is a mistake.
-    pub fn replace_server_list(self, may_replace_list: bool) -> Self {
-        Self { may_replace_list, ..self }
+    pub fn replace_server_list(mut self, may_replace_list: bool) -> Self {
+        self.fences.may_replace_list = may_replace_list;
+        self
     }
 
     /// Speeds a simulation up. Every client of a store must trust a primary for the same time.
     #[doc(hidden)]
-    pub fn trust_period(self, trust: Duration) -> Self {
-        Self { trust, ..self }
+    pub fn trust_period(mut self, trust: Duration) -> Self {
+        self.fences.trust = trust;
+        self
     }
 
     /// Makes a simulation repeatable. Two clients of one store must never share a seed.
     #[doc(hidden)]
-    pub fn random_seed(self, seed: u64) -> Self {
-        Self { random_seed: Some(seed), ..self }
+    pub fn random_seed(mut self, seed: u64) -> Self {
+        self.fences.random_seed = Some(seed);
+        self
     }
 }
 
@@ -94,7 +115,7 @@ impl Default for ClientOptions {
 pub struct Options<V> {
     pub(super) settings: Settings,
     pub(super) codec: Box<dyn Codec<V>>,
-    pub(super) near: Option<NearCache<V>>,
+    pub(super) near: Option<NearOptions<V>>,
 }
 
 /// The options that do not depend on the type of the values.
@@ -212,15 +233,14 @@ impl<V> Options<V> {
     /// Keeps about `max_bytes` of values, by their encoded size, decoded in this process.
     ///
     /// Changes made through the same [`Client`](crate::Client) show at once, and others within
-    /// `max_staleness`. Each hit clones the value, so prefer an `Arc` for large ones.
+    /// `max_staleness`, or as soon as a server that tracks keys reports them. With a bound of zero,
+    /// reads stay strict and only skip decoding. Each hit clones the value, so prefer an `Arc`.
     pub fn near_cache(self, max_staleness: Duration, max_bytes: u64) -> Self
     where
         V: Clone,
     {
-        Self {
-            near: Some(NearCache::new(max_staleness.min(LONGEST_WAIT), max_bytes, V::clone)),
-            ..self
-        }
+        let bound = max_staleness.min(LONGEST_WAIT);
+        Self { near: Some(NearOptions { bound, bytes: max_bytes, clone: V::clone }), ..self }
     }
 }
 

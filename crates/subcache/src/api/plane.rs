@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
+use futures_util::future::{join, join_all};
 use keyspace_core::{Family, Tenant};
 use smallvec::SmallVec;
-use tokio::time::Instant;
 use tracing::Instrument;
 
 use super::codec::Codec;
@@ -18,14 +18,15 @@ use crate::error::{Error, ErrorKind, LoadError, Result};
 use crate::fences::Fences;
 use crate::format::Encoding;
 use crate::load::{Caller, Fill, Flights, Loader, Pending, Terms, Timing, Tracker};
-use crate::local::NearCache;
+use crate::local::{Candidate, Copies, LocalMemory, Tier};
 use crate::stats::{Event, Meter, Miss, NotStored};
 use crate::store::Keys;
+use crate::transport::Answer;
 
 pub(super) struct Plane<V> {
     pub(super) loader: Loader,
     pub(super) codec: Box<dyn Codec<V>>,
-    near: Option<NearCache<V>>,
+    pub(super) copies: Copies<V>,
     digests_keys: bool,
     max_value_bytes: usize,
     /// How many more writes to decode again. A type that cannot read what it writes shows at once,
@@ -36,8 +37,10 @@ pub(super) struct Plane<V> {
 const PROVING_WRITES: u32 = 64;
 
 /// How far a key gets without I/O.
-pub(super) enum Local<V> {
+enum Local<V> {
     Hit(V),
+    /// It needs a barrier.
+    Unconfirmed(Candidate<V>),
     Miss(Target),
 }
 
@@ -57,14 +60,11 @@ pub(super) struct Misses<V> {
 
 impl<V: 'static> Plane<V> {
     pub(super) fn new(
-        (fences, flights): (Arc<Fences>, Arc<Flights>),
+        (fences, flights, memory): (Arc<Fences>, Arc<Flights>, Option<Arc<LocalMemory>>),
         family: Family,
         Options { settings, codec, near }: Options<V>,
     ) -> Result<Self> {
         settings.validate()?;
-        if near.is_some() {
-            fences.changes.enable();
-        }
         if settings.expiry.ttl == Some(Duration::ZERO) {
             tracing::warn!(
                 family = family.as_str(),
@@ -77,7 +77,8 @@ impl<V: 'static> Plane<V> {
         let entries = Entries::new(fences, family, settings.expiry, encoding);
         let loader = Loader::new(entries, flights, meter, settings.timing);
         let (max_value_bytes, unproven_writes) = (settings.max_value_bytes, PROVING_WRITES.into());
-        Ok(Self { loader, codec, near, digests_keys, max_value_bytes, unproven_writes })
+        let copies = Copies::new(memory, near);
+        Ok(Self { loader, codec, copies, digests_keys, max_value_bytes, unproven_writes })
     }
 
     #[inline]
@@ -126,41 +127,94 @@ impl<V: 'static> Plane<V> {
         Ok(payload)
     }
 
-    /// Tries the near cache, whose value counts only if `is_fresh`.
     #[inline]
-    pub(super) fn read_local(
+    fn resolve(&self, tenant: Option<&Tenant>, key: &Key<'_>) -> Result<Target> {
+        self.loader
+            .meter
+            .counted(self.entry_key(tenant, key).and_then(|keys| self.target(keys, tenant, key)))
+    }
+
+    /// Tries the local copies. A value counts only if `is_fresh`.
+    #[inline]
+    fn read_local(
         &self,
         tenant: Option<&Tenant>,
         key: &Key<'_>,
         is_fresh: impl Fn(&V) -> bool,
     ) -> Result<Local<V>> {
         let Loader { entries, meter, .. } = &self.loader;
-        let keys = meter.counted(self.entry_key(tenant, key))?;
-        if let Some(near) = &self.near
-            && let Some((value, copy)) = near.get(&entries.fences.changes, &keys[0], key.tags())
-            && is_fresh(&value)
-        {
-            if let Some(tracker) = Tracker::current() {
-                let target = self.target(keys, tenant, key)?;
-                tracker.hit_copy(&entries.fences, &target, &copy.record, copy.encoded_len);
+        let (keys, mark) =
+            (meter.counted(self.entry_key(tenant, key))?, entries.fences.backlog.mark());
+        if let Some((candidate, tier)) = self.copies.find(entries, &keys[0], key.tags()) {
+            let fences = &entries.fences;
+            let is_hidden = match mark {
+                None => false,
+                Some(mark) => {
+                    let covering = self
+                        .resolve(tenant, key)?
+                        .covering(&fences.keyspace, &candidate.copy().slot());
+                    fences.backlog.hides(mark, covering)
+                }
+            };
+            if !is_hidden && tier == Tier::Strict {
+                return Ok(Local::Unconfirmed(candidate));
+            } else if !is_hidden
+                && let Some(value) = self.serve((&candidate, tier), tenant, key, is_fresh)?
+            {
+                return Ok(Local::Hit(value));
             }
-            meter.count(Event::NearHit);
-            return Ok(Local::Hit(value));
         }
         meter.counted(self.target(keys, tenant, key)).map(Local::Miss)
     }
 
-    /// A caller's first read of a key in the store, which feeds the near cache.
+    #[inline]
+    fn serve(
+        &self,
+        (candidate, tier): (&Candidate<V>, Tier),
+        tenant: Option<&Tenant>,
+        key: &Key<'_>,
+        is_fresh: impl Fn(&V) -> bool,
+    ) -> Result<Option<V>> {
+        let Some(value) = candidate.value(|payload| self.codec.decode(payload)).filter(is_fresh)
+        else {
+            return Ok(None);
+        };
+        if let Some(tracker) = Tracker::current() {
+            let (record, len) = candidate.copy().record();
+            tracker.hit_copy(&self.loader.entries.fences, &self.resolve(tenant, key)?, record, len);
+        }
+        self.loader.meter.count(match (tier, candidate) {
+            (Tier::Near, _) | (_, Candidate::Decoded(..)) => Event::NearHit,
+            (Tier::Leased, _) => Event::LeasedHit,
+            (Tier::Strict, _) => Event::LocalHit,
+        });
+        Ok(Some(value))
+    }
+
+    /// Serves a copy if its barrier has confirmed it.
+    #[inline]
+    fn confirm(
+        &self,
+        (candidate, barrier): (&Candidate<V>, &Answer),
+        tenant: Option<&Tenant>,
+        key: &Key<'_>,
+        is_fresh: impl Fn(&V) -> bool,
+    ) -> Result<Option<V>> {
+        let Loader { entries, meter, .. } = &self.loader;
+        match meter.counted(candidate.is_confirmed(&entries.fences, barrier))? {
+            true => self.serve((candidate, Tier::Strict), tenant, key, is_fresh),
+            false => Ok(None),
+        }
+    }
+
+    /// A caller's first read of a key in the store, which feeds the local copies.
     /// It also gives a value that expired less than `staleness` ago, with the miss.
     #[inline]
     async fn read(&self, target: &Target, staleness: Duration) -> Result<(Option<V>, Lookup)> {
         let Loader { entries, meter, .. } = &self.loader;
-        let began = self.near.as_ref().map(|_| (entries.fences.changes.position(), Instant::now()));
-        let mut lookup = meter.counted(entries.read(target).await)?;
-        let mut value = self.decode(&mut lookup);
-        if let (Some(near), Some(began), Some(value)) = (&self.near, began, &value) {
-            near.insert(entries, target, &lookup, began, value);
-        } else if value.is_none() && !staleness.is_zero() && entries.is_usable(&lookup, staleness) {
+        let read = pin!(self.copies.read(entries, target, |lookup| self.decode(lookup)));
+        let (mut value, lookup) = meter.counted(read.instrument(meter.span("get")).await)?;
+        if value.is_none() && !staleness.is_zero() && entries.is_usable(&lookup, staleness) {
             value = self.codec.decode(lookup.payload());
         }
         Ok((value, lookup))
@@ -178,23 +232,93 @@ impl<V: 'static> Plane<V> {
 
     /// Tells the loader in which this runs, if any, what it is being given.
     #[inline]
-    fn track(&self, target: &Target, found: Option<(bool, &Lookup)>) {
-        match (Tracker::current(), found) {
-            (None, _) => {}
-            (Some(tracker), Some((true, lookup))) if lookup.status.miss.is_some() => {
+    fn track(&self, target: &Target, is_served: bool, lookup: &Lookup) {
+        match Tracker::current() {
+            None => {}
+            Some(tracker) if is_served && lookup.status.miss.is_some() => {
                 tracker.spoil(NotStored::InnerStale)
             }
-            (Some(tracker), found) => {
-                tracker.read(&self.loader.entries.fences, target, found.map(|found| found.1))
-            }
+            Some(tracker) => tracker.read(&self.loader.entries.fences, target, lookup),
         }
     }
 
+    /// A loader whose read has failed cannot vouch for what it makes of that.
+    fn failed(&self, error: Error) -> Error {
+        Tracker::current().inspect(|tracker| tracker.spoil(NotStored::InnerNotStored));
+        error
+    }
+
     #[inline]
-    pub(super) async fn get(&self, target: &Target) -> Result<Option<V>> {
-        let found = self.read(target, Duration::ZERO).await;
-        self.track(target, found.as_ref().ok().map(|(value, lookup)| (value.is_some(), lookup)));
-        let (value, lookup) = found?;
+    pub(super) async fn get(&self, tenant: Option<&Tenant>, key: &Key<'_>) -> Result<Option<V>> {
+        let target = match self.read_local(tenant, key, |_| true)? {
+            Local::Hit(value) => return Ok(Some(value)),
+            Local::Miss(target) => target,
+            Local::Unconfirmed(candidate) => {
+                let barrier = candidate.barrier(&self.loader.entries.fences).answer().await;
+                match self.confirm((&candidate, &barrier), tenant, key, |_| true) {
+                    Ok(None) => self.resolve(tenant, key)?,
+                    served => return served.map_err(|error| self.failed(error)),
+                }
+            }
+        };
+        self.fetch(&target).await
+    }
+
+    /// Appends the values of a window of keys. Their copies share one barrier.
+    pub(super) async fn get_all(
+        &self,
+        tenant: Option<&Tenant>,
+        keys: &[Key<'_>],
+        values: &mut Vec<Option<V>>,
+    ) -> Result<()> {
+        let (start, mut candidates, mut targets) =
+            (values.len(), Vec::with_capacity(keys.len()), Vec::new());
+        values.resize_with(start + keys.len(), || None);
+        let values = &mut values[start..];
+        for (index, key) in keys.iter().enumerate() {
+            match self.read_local(tenant, key, |_| true)? {
+                Local::Hit(value) => values[index] = Some(value),
+                Local::Unconfirmed(candidate) => candidates.push((index, candidate)),
+                Local::Miss(target) => targets.push((index, target)),
+            }
+        }
+        let barrier = Candidate::shared_barrier(
+            &self.loader.entries.fences,
+            candidates.iter().map(|(_, copy)| copy),
+        );
+        let (barrier, fetched) = join(barrier.answer(), self.fetch_all(targets, values)).await;
+        fetched?;
+        let mut targets = Vec::new();
+        for (index, candidate) in candidates {
+            let served = self.confirm((&candidate, &barrier), tenant, &keys[index], |_| true);
+            values[index] = served.map_err(|error| self.failed(error))?;
+            if values[index].is_none() {
+                targets.push((index, self.resolve(tenant, &keys[index])?));
+            }
+        }
+        self.fetch_all(targets, values).await
+    }
+
+    async fn fetch_all(
+        &self,
+        targets: Vec<(usize, Target)>,
+        values: &mut [Option<V>],
+    ) -> Result<()> {
+        let mut fetches = Vec::with_capacity(targets.len());
+        for (_, target) in &targets {
+            fetches.push(self.fetch(target));
+        }
+        for ((index, _), value) in targets.iter().zip(join_all(fetches).await) {
+            values[*index] = value?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    async fn fetch(&self, target: &Target) -> Result<Option<V>> {
+        let (value, lookup) =
+            self.read(target, Duration::ZERO).await.map_err(|error| self.failed(error))?;
+        self.track(target, value.is_some(), &lookup);
         self.count(&lookup, value.is_some());
         Ok(value)
     }
@@ -237,24 +361,35 @@ impl<V: 'static> Plane<V> {
         key: Key<'_>,
         is_fresh: impl Fn(&V) -> bool,
     ) -> Result<First<V>> {
-        let target = match self.read_local(tenant, &key, &is_fresh)? {
+        let loader = &self.loader;
+        let (target, failure) = match self.read_local(tenant, &key, &is_fresh)? {
             Local::Hit(value) => return Ok(First::Hit(value)),
-            Local::Miss(target) => target,
+            Local::Miss(target) => (target, None),
+            Local::Unconfirmed(candidate) => {
+                let barrier = candidate.barrier(&loader.entries.fences).answer().await;
+                match self.confirm((&candidate, &barrier), tenant, &key, &is_fresh) {
+                    Ok(Some(value)) => return Ok(First::Hit(value)),
+                    unserved => (self.resolve(tenant, &key)?, unserved.err()),
+                }
+            }
         };
-        let (loader, began) = (&self.loader, self.loader.flights.now());
-        let staleness = loader.entries.expiry.stale_while_revalidate;
-        let found = pin!(self.read(&target, staleness)).instrument(loader.meter.span("get")).await;
+        let (began, staleness) =
+            (loader.flights.now(), loader.entries.expiry.stale_while_revalidate);
+        let found = match failure {
+            None => self.read(&target, staleness).await,
+            Some(error) => Err(error),
+        };
         let (pending, value) = match found {
             Ok((Some(value), served)) if is_fresh(&value) => {
                 self.count(&served, true);
                 if !loader.is_due(&served) {
-                    self.track(&target, Some((true, &served)));
+                    self.track(&target, true, &served);
                     return Ok(First::Hit(value));
                 }
                 match loader.refresh(target, &served) {
                     Ok(pending) => (pending, Some(value)),
                     Err(target) => {
-                        self.track(&target, Some((true, &served)));
+                        self.track(&target, true, &served);
                         return Ok(First::Hit(value));
                     }
                 }
@@ -262,7 +397,7 @@ impl<V: 'static> Plane<V> {
             Ok((rejected, lookup)) => {
                 self.count(&lookup, false);
                 if rejected.is_none() {
-                    self.track(&target, Some((false, &lookup)));
+                    self.track(&target, false, &lookup);
                 }
                 (loader.miss(target, Some(&lookup)), None)
             }

@@ -6,7 +6,7 @@ use keyspace_core::{Family, Scope, Tenant};
 use tracing::Instrument;
 
 use super::hold::Keyed;
-use super::plane::{First, Local, Plane, one};
+use super::plane::{First, Plane, one};
 use super::{Client, Explanation, Generation, Group, Key, Loaded, Options, Subject, batch};
 use crate::entries::Entries;
 use crate::error::{Error, LoadError};
@@ -41,7 +41,11 @@ pub struct SubCache<V> {
 /// Reading and writing.
 impl<V: 'static> SubCache<V> {
     pub(super) fn new(client: &Client, family: Family, options: Options<V>) -> Result<Self, Error> {
-        let plane = Plane::new((client.fences.clone(), client.flights.clone()), family, options)?;
+        let plane = Plane::new(
+            (client.fences.clone(), client.flights.clone(), client.memory.clone()),
+            family,
+            options,
+        )?;
         Ok(Self { plane: Arc::new(plane), tenant: None })
     }
 
@@ -50,11 +54,7 @@ impl<V: 'static> SubCache<V> {
     /// Anything doubtful is `Ok(None)`. A store that cannot be reached is an error.
     pub async fn get<'k>(&self, key: impl Into<Key<'k>>) -> Result<Option<V>, Error> {
         let _timer = self.meter().time("get");
-        let target = match self.plane.read_local(self.tenant.as_ref(), &key.into(), |_| true)? {
-            Local::Hit(value) => return Ok(Some(value)),
-            Local::Miss(target) => target,
-        };
-        pin!(self.plane.get(&target)).instrument(self.meter().span("get")).await
+        self.plane.get(self.tenant.as_ref(), &key.into()).await
     }
 
     /// The values of several keys, in their order.
@@ -64,7 +64,7 @@ impl<V: 'static> SubCache<V> {
     ) -> impl Future<Output = Result<Vec<Option<V>>, Error>> {
         // A future that held the caller's iterator could seldom be spawned.
         let keys: Vec<Key<'k>> = keys.into_iter().map(Into::into).collect();
-        batch::try_map(keys, |key| self.get(key))
+        batch::get(&self.plane, self.tenant.as_ref(), keys)
     }
 
     /// The cached value, or else the loader's.
@@ -227,7 +227,7 @@ impl<V: 'static> SubCache<V> {
         self.meter().observe("invalidate", remove)
     }
 
-    /// Reads a key from the store, past any near cache, and says what decided the result.
+    /// Reads a key from the store, past any local copy, and says what decided the result.
     pub async fn explain<'k>(&self, key: impl Into<Key<'k>>) -> Result<Explanation<V>, Error> {
         let (tenant, key) = (self.tenant.as_ref(), key.into());
         let target = self.plane.target(self.plane.entry_key(tenant, &key)?, tenant, &key)?;
@@ -259,7 +259,9 @@ impl<V> SubCache<V> {
 
     /// The client that made this plane, which clears, purges and counts any scope.
     pub fn client(&self) -> Client {
-        Client { fences: self.fences().clone(), flights: self.plane.loader.flights.clone() }
+        let (flights, memory) =
+            (self.plane.loader.flights.clone(), self.plane.copies.memory.clone());
+        Client { fences: self.fences().clone(), flights, memory }
     }
 
     /// This plane's family, or its tenant in that family.

@@ -8,10 +8,11 @@ use smallvec::SmallVec;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::lookup::{Lookup, TagMemo};
+use super::reader::Reader;
 use super::target::{Target, shorter, sorted_tags};
 use crate::clock::Timestamp;
 use crate::error::{Error, Result};
-use crate::fences::{ChangeId, FenceId, FenceTtl, Fences, Invalidation, invalidate};
+use crate::fences::{FenceId, FenceTtl, Fences, Invalidation, invalidate};
 use crate::format::{Encoding, Header, KeyHash, Stamp, Stamps, record};
 use crate::stats::Miss;
 use crate::store::{Action, Bytes, Keys};
@@ -93,10 +94,24 @@ impl Entries {
         Ok(Target { keys, scopes, hash, ttl: shorter(self.expiry.ttl, ttl) })
     }
 
+    /// A validated read that takes nothing from copies.
+    pub(crate) async fn read(&self, target: &Target) -> Result<Lookup> {
+        self.read_with(target, &mut &*self.fences.transport).await
+    }
+
     #[inline]
-    pub(crate) fn read(&self, target: &Target) -> impl Future<Output = Result<Lookup>> {
+    pub(crate) fn read_with(
+        &self,
+        target: &Target,
+        reader: &mut impl Reader,
+    ) -> impl Future<Output = Result<Lookup>> {
         invalidate::resume(&self.fences);
-        Lookup::read(&self.fences, &self.tag_memo, target, (self.encoding, self.expiry.grace()))
+        Lookup::read(
+            &self.fences,
+            &self.tag_memo,
+            (target, reader),
+            (self.encoding, self.expiry.grace()),
+        )
     }
 
     /// Whether a read found an entry that is valid, or only expired and by less than `grace`.
@@ -110,11 +125,14 @@ impl Entries {
         }
     }
 
-    /// How long a hit may go on being served before it expires or should be refreshed.
-    pub(crate) fn time_to_refresh(&self, hit: &Lookup) -> Option<Duration> {
-        let header = hit.status.header?;
+    /// When an entry expires or should be refreshed.
+    #[inline]
+    pub(crate) fn refresh_time(&self, header: &Header) -> Timestamp {
+        if self.expiry.refresh_ahead.is_zero() || header.deadline == Timestamp::NEVER {
+            return header.deadline;
+        }
         let window = self.expiry.refresh_ahead.min(header.ttl / 2);
-        Some(hit.status.now.until(header.deadline)?.saturating_sub(window))
+        Timestamp(header.deadline.0.saturating_sub(window.as_millis() as u64))
     }
 
     /// How long the store keeps an entry with this TTL.
@@ -151,11 +169,17 @@ impl Entries {
         (record::entry(target.hash, header, validators, payload), self.retention(ttl))
     }
 
-    /// Stamps with the fences' last known values if the store confirms them, or else reads them.
     /// Returns the record, unless nothing may be stored at present.
     pub(crate) async fn set(&self, target: &Target, payload: &[u8]) -> Result<Option<Bytes>> {
+        let record = self.write(target, payload).await?;
+        self.fences.read_leases.outwait().await;
+        Ok(record)
+    }
+
+    /// Stamps with the fences' last known values if the store confirms them, or else reads them.
+    async fn write(&self, target: &Target, payload: &[u8]) -> Result<Option<Bytes>> {
         let (fences, transport) = (&*self.fences, &self.fences.transport);
-        let _change = fences.changes.begin(ChangeId::key(target.entry()));
+        let _change = fences.watches.change(target.entry());
         let (now, ttl) = (fences.now(), self.fence_ttl(target.ttl, Duration::ZERO));
         let ids: SmallVec<[_; 6]> = target.fences().collect();
         let set = |stamps: &[Stamp]| {

@@ -3,18 +3,17 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use keyspace_core::Keyspace;
 use quick_cache::Weighter;
 use quick_cache::sync::Cache;
 
-use super::Target;
+use super::{Found, Reader, Target};
 use crate::clock::Timestamp;
 use crate::error::Result;
 use crate::fences::{FenceId, Fences};
 use crate::format::record::slot_stamp;
 use crate::format::{Encoding, Expected, Header, KeyHash, Record, Slot, Stamp};
 use crate::stats::Miss;
-use crate::store::{Action, Bytes, Outcome};
+use crate::store::{Action, Outcome};
 use crate::transport::{Answer, Era, Kind, Receipt, take_window};
 
 const TAG_MEMO_BYTES: u64 = 32 << 20;
@@ -58,8 +57,10 @@ fn lines(keys: &Option<Arc<str>>) -> impl Iterator<Item = &str> {
 
 /// What one read found.
 pub(crate) struct Lookup {
-    /// The slot, then the target's fences.
+    /// Its first read is the slot.
     answer: Answer,
+    /// The slot, then the target's fences.
+    found: Found,
     pub(crate) status: Status,
 }
 
@@ -88,31 +89,35 @@ impl Lookup {
     pub(super) async fn read(
         fences: &Fences,
         memo: &TagMemo,
-        target: &Target,
+        (target, reader): (&Target, &mut impl Reader),
         (encoding, grace): (Encoding, Duration),
     ) -> Result<Self> {
         let (mut receipt, mark) = (Receipt::new(&fences.transport), fences.backlog.mark());
         let mut lookup = loop {
             let recalled = memo.recall(target.hash);
-            let call = match &recalled {
-                None => fences.transport.read(target.keys.iter()),
-                recalled => fences.transport.read(target.keys.iter().chain(lines(recalled))),
-            };
+            let call = reader.request(target.keys.iter().chain(lines(&recalled)), true);
             let (answer, mut status) = (receipt.noted(call.answer().await), Status::default());
-            let unread = status.validate(fences, memo, target, &recalled, &answer)?;
-            if !unread.is_empty() {
-                Box::pin(status.validate_rest(fences, unread, &mut receipt)).await?;
+            let Some(found) = reader.found(&answer) else {
+                receipt.restart();
+                continue;
+            };
+            let unread = status.validate(fences, memo, target, &recalled, (&answer, &found))?;
+            if !unread.is_empty()
+                && !Box::pin(status.validate_rest(reader, unread, &mut receipt)).await?
+            {
+                receipt.restart();
+                continue;
             }
             status.era = receipt.era();
             if status.era.is_some() {
-                break Self { answer, status };
+                break Self { answer, found, status };
             } else if !Box::pin(fences.history.retry_read(&mut receipt)).await? {
                 let status = Status { miss: Some(Miss::Settling), ..Status::default() };
-                return Ok(Self { answer, status });
+                return Ok(Self { answer, found, status });
             }
         };
         if let (Some(mark), None) = (mark, lookup.status.miss)
-            && fences.backlog.hides(mark, lookup.depends_on(&fences.keyspace, target))
+            && fences.backlog.hides(mark, target.covering(&fences.keyspace, &lookup.slot(target)))
         {
             lookup.status.miss = Some(Miss::Invalidating);
         }
@@ -136,15 +141,6 @@ impl Lookup {
         Ok(lookup)
     }
 
-    /// The keys whose invalidation kills the entry that was found.
-    fn depends_on(&self, keyspace: &Keyspace, target: &Target) -> Vec<String> {
-        let tags = self.slot(target).tags().map(|(name, _)| FenceId::named(keyspace, name));
-        let inherited = self.slot(target).dependencies(keyspace.root_prefix());
-        let inherited = inherited.map(|(key, _)| FenceId::from_key(&key).base_key().to_owned());
-        let fences = target.fences().chain(tags).map(|fence| fence.base_key().to_owned());
-        fences.chain(inherited).chain([target.entry().into()]).collect()
-    }
-
     /// What the entry's key holds, which may be nothing.
     #[inline]
     pub(crate) fn bytes(&self) -> &[u8] {
@@ -157,7 +153,7 @@ impl Lookup {
 
     /// The stamp that one of the target's fences had.
     pub(crate) fn stamp(&self, fence: usize) -> Option<Stamp> {
-        Some(Stamp::of(self.answer.value(1 + fence).ok()??))
+        *self.found[1 + fence].as_ref().ok()?
     }
 
     #[inline]
@@ -186,7 +182,7 @@ impl Status {
         memo: &TagMemo,
         target: &Target,
         recalled: &Option<Arc<str>>,
-        answer: &Answer,
+        (answer, found): (&Answer, &Found),
     ) -> Result<Vec<(String, Expected, Miss)>> {
         let bytes = answer.value(0)?.map_or(&[][..], |bytes| bytes);
         let (slot, mut unread) = (Slot::parse(bytes, target.hash, target.scopes), Vec::new());
@@ -201,7 +197,7 @@ impl Status {
         };
         (self.header, self.payload_len) = (Some(entry.header), entry.payload.len());
         for scope in 0..target.scopes {
-            let (found, key) = (answer.value(1 + scope)?, &target.keys[1 + scope]);
+            let (found, key) = (found[1 + scope].clone()?, &target.keys[1 + scope]);
             if !self.check(found, Expected::Fence(entry.scope_stamp(scope)), key, Miss::Cleared) {
                 return Ok(unread);
             }
@@ -220,7 +216,7 @@ impl Status {
             match named.next_if(is_it).or(remembered.next_if(is_it)) {
                 Some((tag, read))
                     if self.check(
-                        answer.value(read)?,
+                        found[read].clone()?,
                         Expected::Fence(stamp),
                         tag.key(),
                         Miss::Revoked,
@@ -245,24 +241,27 @@ impl Status {
         Ok(unread)
     }
 
+    /// `false` if the read must begin again.
     async fn validate_rest(
         &mut self,
-        fences: &Fences,
+        reader: &mut impl Reader,
         unread: Vec<(String, Expected, Miss)>,
         receipt: &mut Receipt<'_>,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let mut unread = unread.into_iter();
         while unread.len() > 0 {
             let keys: Vec<_> = take_window(&mut unread, |(_, expected, _)| expected.bytes());
-            let call = fences.transport.read(keys.iter().map(|(key, ..)| key.as_str()));
-            let answer = receipt.noted(call.answer().await);
-            for (read, (key, expected, miss)) in keys.iter().enumerate() {
-                if !self.check(answer.value(read)?, *expected, key, *miss) {
-                    return Ok(());
+            let call = reader.request(keys.iter().map(|(key, ..)| key.as_str()), false);
+            let Some(found) = reader.found(&receipt.noted(call.answer().await)) else {
+                return Ok(false);
+            };
+            for (found, (key, expected, miss)) in found.into_iter().zip(&keys) {
+                if !self.check(found?, *expected, key, *miss) {
+                    return Ok(true);
                 }
             }
         }
-        Ok(())
+        Ok(true)
     }
 
     /// The deadline by this clock of an entry whose writer's clock was ahead. Under a lease, the
@@ -286,10 +285,10 @@ impl Status {
     }
 
     #[inline]
-    fn check(&mut self, found: Option<&Bytes>, expected: Expected, key: &str, miss: Miss) -> bool {
+    fn check(&mut self, found: Option<Stamp>, expected: Expected, key: &str, miss: Miss) -> bool {
         let holds = match expected {
-            Expected::Fence(stamp) => found.is_some_and(|value| Stamp::of(value) == stamp),
-            Expected::Slot(stamp, _) => slot_stamp(found.map_or(&[], |bytes| bytes)) == stamp,
+            Expected::Fence(stamp) => found == Some(stamp),
+            Expected::Slot(stamp, _) => found.unwrap_or_else(|| slot_stamp(&[])) == stamp,
         };
         if !holds {
             let failed = FailedFence { key: key.into(), is_missing: found.is_none() };

@@ -6,7 +6,7 @@ use keyspace_core::Keyspace;
 
 use crate::error::{Error, Result};
 use crate::fences::FenceId;
-use crate::format::KeyHash;
+use crate::format::{KeyHash, Slot};
 use crate::store::Keys;
 
 /// The most subjects and groups that one entry can depend on.
@@ -33,6 +33,15 @@ impl Target {
 
     pub(crate) fn fences(&self) -> impl ExactSizeIterator<Item = FenceId<'_>> {
         self.keys.iter().skip(1).map(FenceId::from_key)
+    }
+
+    /// The keys whose invalidation kills the entry in `slot`.
+    pub(crate) fn covering(&self, keyspace: &Keyspace, slot: &Slot<'_>) -> Vec<String> {
+        let tags = slot.tags().map(|(name, _)| FenceId::named(keyspace, name));
+        let inherited = slot.dependencies(keyspace.root_prefix());
+        let inherited = inherited.map(|(key, _)| FenceId::from_key(&key).base_key().to_owned());
+        let fences = self.fences().chain(tags).map(|fence| fence.base_key().to_owned());
+        fences.chain(inherited).chain([self.entry().into()]).collect()
     }
 
     /// Sorted, and without repeats.

@@ -8,7 +8,6 @@ use std::time::SystemTime;
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
-use super::changes::ChangeId;
 use super::id::FenceId;
 
 const MOST_ITEMS: usize = 100_000;
@@ -40,10 +39,6 @@ impl Invalidation {
 
     pub(super) fn as_fence(&self) -> Option<FenceId<'_>> {
         (self.of == Covered::Fence).then(|| FenceId::from_key(&self.key))
-    }
-
-    pub(super) fn change(&self) -> ChangeId {
-        self.as_fence().map_or_else(|| ChangeId::key(&self.key), |fence| ChangeId::fence(&fence))
     }
 }
 

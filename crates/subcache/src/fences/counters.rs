@@ -8,11 +8,12 @@ use quick_cache::sync::Cache;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::backlog::{Backlog, Covered, Invalidation};
-use super::changes::ChangeLog;
 use super::history::HistoryWatch;
 use super::hold_keys::HoldKeys;
 use super::id::FenceId;
 use super::marker::MarkerCheck;
+use super::read_leases::{ReadLeases, longest_term};
+use super::watches::{Change, Watches};
 use crate::clock::{Clock, Timestamp};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::{Stamp, Stamps, counter_seed, parse_counter, salted};
@@ -45,6 +46,15 @@ impl FenceTtl {
     }
 }
 
+#[derive(Clone, Debug)]
+pub(crate) struct FenceSettings {
+    pub(crate) clock: Arc<dyn Clock>,
+    pub(crate) random_seed: Option<u64>,
+    pub(crate) trust: Duration,
+    pub(crate) may_replace_list: bool,
+    pub(crate) read_lease: Duration,
+}
+
 /// One client's keyspace on its store.
 pub(crate) struct Fences {
     pub(crate) transport: Arc<Transport>,
@@ -54,7 +64,10 @@ pub(crate) struct Fences {
     pub(crate) history: Arc<HistoryWatch>,
     pub(crate) holds: HoldKeys,
     pub(crate) backlog: Backlog,
-    pub(crate) changes: ChangeLog,
+    pub(crate) watches: Arc<Watches>,
+    /// Whether the store may report changes to the keys that are watched.
+    pub(crate) can_track: bool,
+    pub(crate) read_leases: Arc<ReadLeases>,
     pub(crate) churn: FenceId<'static>,
     /// The stamp that each fence had when this client last extended it, and until when.
     /// It only saves requests: the store confirms every stamp.
@@ -62,19 +75,32 @@ pub(crate) struct Fences {
 }
 
 impl Fences {
-    pub(crate) fn new(
-        transport: Transport,
-        keyspace: Keyspace,
-        (clock, random): (Arc<dyn Clock>, Random),
-        (trust, may_replace_list): (Duration, bool),
-    ) -> Self {
-        let (transport, random) = (Arc::new(transport), Arc::new(random));
+    pub(crate) fn new(transport: Transport, keyspace: Keyspace, settings: FenceSettings) -> Self {
+        let FenceSettings { clock, random_seed, trust, may_replace_list, read_lease } = settings;
+        let (transport, random) = (Arc::new(transport), Arc::new(Random::new(random_seed)));
+        let watches = Watches::new(random.next(Timestamp::default()));
+        let can_track = transport.store().listen(Arc::<Watches>::downgrade(&watches));
+        let longest = if can_track { longest_term(trust) } else { Duration::ZERO };
         let (place, sources) = ((transport.clone(), &keyspace), (clock.clone(), random.clone()));
-        let check = MarkerCheck::new(place.clone(), sources, trust, may_replace_list);
+        let check =
+            MarkerCheck::new(place.clone(), sources.clone(), (trust, longest), may_replace_list);
         let history = HistoryWatch::new(transport.clone(), trust, check);
         let holds = HoldKeys::new(place, history.clone(), random.clone());
-        let (churn, (backlog, changes, memo)) = (FenceId::churn(&keyspace), Default::default());
-        Self { transport, keyspace, clock, random, history, holds, backlog, changes, churn, memo }
+        let notice = (transport.clone(), history.clone(), keyspace.read_lease_key());
+        Self {
+            read_leases: ReadLeases::new(notice, sources, [trust, longest, read_lease]),
+            churn: FenceId::churn(&keyspace),
+            backlog: Backlog::default(),
+            memo: OnceLock::new(),
+            transport,
+            keyspace,
+            clock,
+            random,
+            history,
+            holds,
+            watches,
+            can_track,
+        }
     }
 
     #[inline]
@@ -89,6 +115,11 @@ impl Fences {
             Covered::Fence => FenceId::from_key(&item.key).copies(self.transport.stripes()),
             Covered::Epoch(_) => Vec::new(),
         }
+    }
+
+    /// To be held while an invalidation is sent.
+    pub(super) fn changes(&self, item: &Invalidation) -> Vec<Change<'_>> {
+        self.keys_of(item).iter().map(|key| self.watches.change(key)).collect()
     }
 
     /// The fence's last stamp, if with that stamp it is sure to live long enough.

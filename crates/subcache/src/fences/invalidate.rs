@@ -21,7 +21,12 @@ const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// Whatever is left in it when it is dropped goes to the backlog.
 struct Unfinished<'a>(&'a Arc<Fences>, Vec<Invalidation>);
 
-impl Unfinished<'_> {
+impl<'a> Unfinished<'a> {
+    fn new(fences: &'a Arc<Fences>, items: Vec<Invalidation>) -> Self {
+        resume(fences);
+        Self(fences, items)
+    }
+
     fn end<T>(mut self, result: Result<T>) -> Result<T> {
         let items = std::mem::take(&mut self.1);
         result.map_err(|error| error.with_retry(defer(self.0, &items)))
@@ -38,9 +43,8 @@ impl Drop for Unfinished<'_> {
 
 /// Invalidates keys and fences. Returns the worst error.
 pub(crate) async fn all(fences: &Arc<Fences>, items: Vec<Invalidation>) -> Result<()> {
-    let (mut unfinished, mut worst) = (Unfinished(fences, items), None::<Error>);
+    let (mut unfinished, mut worst) = (Unfinished::new(fences, items), None::<Error>);
     let mut end = unfinished.1.len();
-    resume(fences);
     // After an outage has cost the caller one timeout, the backlog takes the rest.
     while end > 0 && !worst.as_ref().is_some_and(Error::is_outage) {
         let start = end.saturating_sub(WINDOW);
@@ -53,7 +57,9 @@ pub(crate) async fn all(fences: &Arc<Fences>, items: Vec<Invalidation>) -> Resul
         }
         end = start;
     }
-    unfinished.end(worst.map_or(Ok(()), Err))
+    unfinished.end(worst.map_or(Ok(()), Err))?;
+    fences.read_leases.outwait().await;
+    Ok(())
 }
 
 /// Invalidates a scope, subject or group.
@@ -69,10 +75,9 @@ pub(crate) async fn bump(
     ttl: FenceTtl,
 ) -> Result<Option<u64>> {
     id.check(&fences.keyspace)?;
-    let unfinished = Unfinished(fences, vec![Invalidation::fence(id)]);
-    let _change = fences.changes.begin(unfinished.1[0].change());
-    resume(fences);
+    let unfinished = Unfinished::new(fences, vec![Invalidation::fence(id)]);
     let bump = async {
+        let _change = fences.watches.change(id.key());
         let mut receipt = Receipt::new(&fences.transport);
         loop {
             let churned = delete_churn(fences, &mut receipt).await;
@@ -91,14 +96,16 @@ pub(crate) async fn bump(
             }
         }
     };
-    unfinished.end(bump.await)
+    let generation = unfinished.end(bump.await)?;
+    fences.read_leases.outwait().await;
+    Ok(generation)
 }
 
 /// Moves an epoch forward to at least `time`, and returns it.
 pub(crate) async fn touch(fences: &Arc<Fences>, key: &str, time: SystemTime) -> Result<SystemTime> {
     crate::format::format_epoch(time)?;
     let item = Invalidation { key: key.into(), of: Covered::Epoch(time) };
-    let unfinished = Unfinished(fences, vec![item]);
+    let unfinished = Unfinished::new(fences, vec![item]);
     unfinished.end(Epoch::new(fences, key.into()).raise(time).await)
 }
 
@@ -119,7 +126,7 @@ fn both<T>(first: Result<T>, second: Result<()>) -> Result<T> {
 
 /// One try, with a result for each item.
 async fn attempt(fences: &Fences, items: &[Invalidation]) -> Vec<Result<()>> {
-    let _changes: Vec<_> = items.iter().map(|item| fences.changes.begin(item.change())).collect();
+    let _changes: Vec<_> = items.iter().flat_map(|item| fences.changes(item)).collect();
     let is_subject =
         |item: &Invalidation| item.as_fence().is_some_and(|id| id.kind() == FenceKind::Subject);
     let mut receipt = Receipt::new(&fences.transport);
@@ -162,8 +169,8 @@ async fn attempt(fences: &Fences, items: &[Invalidation]) -> Vec<Result<()>> {
 /// Leaves invalidations to the backlog. Says whether it had room.
 pub(crate) fn defer(fences: &Arc<Fences>, items: &[Invalidation]) -> bool {
     let has_room = fences.backlog.push(items);
-    // Only now, so that no read can refill the near cache before the backlog hides them.
-    items.iter().for_each(|item| drop(fences.changes.begin(item.change())));
+    // For those that found it full, and so are not hidden.
+    items.iter().for_each(|item| drop(fences.changes(item)));
     resume(fences);
     has_room
 }
@@ -186,12 +193,16 @@ pub(crate) fn resume(fences: &Arc<Fences>) {
 
 /// Waits up to `limit` for the backlog to empty, and returns what is left in it.
 pub(crate) async fn drain(fences: &Arc<Fences>, limit: Duration) -> usize {
-    let began = Instant::now();
+    let (began, was_empty) = (Instant::now(), fences.backlog.len() == 0);
     while fences.backlog.len() > 0 && began.elapsed() < limit {
         resume(fences);
         sleep(RETRY_PAUSE / 10).await;
     }
-    fences.backlog.len()
+    let left = fences.backlog.len();
+    if left == 0 && !was_empty {
+        fences.read_leases.outwait().await;
+    }
+    left
 }
 
 /// Keeps its client alive, so that dropping the client loses nothing.

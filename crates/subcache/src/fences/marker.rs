@@ -11,7 +11,7 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use keyspace_core::{Keyspace, Scope};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, sleep, timeout_at};
 
 use super::FenceId;
 use super::servers::Servers;
@@ -52,6 +52,7 @@ pub(super) struct MarkerCheck {
     key: String,
     everything: FenceId<'static>,
     trust: Duration,
+    longest_lease: Duration,
     may_replace_list: bool,
     /// A server that the last check did not wait for has turned out to have another marker.
     is_contested: Arc<AtomicBool>,
@@ -69,7 +70,7 @@ impl MarkerCheck {
     pub(super) fn new(
         (transport, keyspace): (Arc<Transport>, &Keyspace),
         (clock, random): (Arc<dyn Clock>, Arc<Random>),
-        trust: Duration,
+        (trust, longest_lease): (Duration, Duration),
         may_replace_list: bool,
     ) -> Self {
         let (key, everything) = (keyspace.marker_key(), FenceId::scope(keyspace, Scope::All));
@@ -81,6 +82,7 @@ impl MarkerCheck {
             key,
             everything,
             trust,
+            longest_lease,
             may_replace_list,
             is_contested,
             checked,
@@ -252,6 +254,10 @@ impl MarkerCheck {
             && servers
                 .holders()
                 .all(|primary| matches!(primary.past, Past::Empty | Past::Restored));
+        if is_alone {
+            // Its notice may be older than the read leases that were taken before the restart.
+            sleep(self.longest_lease).await;
+        }
         let period = if is_alone { Duration::ZERO } else { self.trust * 3 / 2 };
         let begun = markers().filter(|marker| !marker.is_settled && servers.are_listed(marker));
         let begun = begun.max_by_key(|marker| marker.era);

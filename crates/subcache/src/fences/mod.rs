@@ -1,7 +1,6 @@
 //! Fences: the counters in the store that entries are stamped with, and what keeps them true.
 
 mod backlog;
-mod changes;
 mod counters;
 mod epoch;
 mod history;
@@ -10,11 +9,13 @@ mod hold_keys;
 mod id;
 pub(crate) mod invalidate;
 mod marker;
+mod read_leases;
 mod servers;
+mod watches;
 
 pub(crate) use backlog::Invalidation;
-pub(crate) use changes::{ChangeId, ChangeLog};
-pub(crate) use counters::{FenceTtl, Fences};
+pub(crate) use counters::{FenceSettings, FenceTtl, Fences};
 pub(crate) use epoch::Epoch;
 pub(crate) use hold::PlacedHold;
 pub(crate) use id::{FenceId, FenceKind};
+pub(crate) use watches::{Observation, Ticket, Watch, WatchId, Watches};

@@ -31,7 +31,7 @@ pub(crate) fn parse_counter(value: &[u8]) -> Option<u64> {
 
 /// A hash of a fence's value, which is quicker to get than its number.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Stamp(pub(super) u64);
+pub(crate) struct Stamp(pub(crate) u64);
 
 pub(crate) type Stamps = SmallVec<[Stamp; 6]>;
 

@@ -120,6 +120,15 @@ impl<'a> Slot<'a> {
         }
     }
 
+    /// Of an entry that has been checked before. Its payload may be cut off.
+    pub(crate) fn of_entry(content: &'a [u8], scopes: usize) -> Self {
+        Self {
+            lease: None,
+            content,
+            record: Entry::parse_unchecked(content, scopes).map(Record::Entry),
+        }
+    }
+
     /// The keys that the entry depends on through its loader's reads.
     pub(crate) fn dependencies(
         &self,
@@ -138,6 +147,8 @@ impl<'a> Slot<'a> {
 }
 
 /// Identifies what a slot holds, under any lease. A record's check is among its first bytes.
+/// For a counter it is the same as [`Stamp::of`].
+#[inline]
 pub(crate) fn slot_stamp(bytes: &[u8]) -> Stamp {
     let carried = bytes.get(ENVELOPE + 8..).filter(|_| bytes[0] == LEASE);
     Stamp::of(head(Some(carried.unwrap_or(bytes))))

@@ -252,7 +252,7 @@ impl<'a> Fill<'a> {
             }
             key.need = Need::Nothing;
             if let Some((parent, _)) = &self.parent {
-                parent.read(&entries.fences, &key.target, Some(&lookup));
+                parent.read(&entries.fences, &key.target, &lookup);
             }
         }
     }

@@ -13,7 +13,7 @@ use super::snapshot::Snapshot;
 use crate::clock::Timestamp;
 use crate::entries::{Entries, Target, shorter, sorted_tags};
 use crate::error::{Error, Result};
-use crate::fences::{ChangeId, FenceId, FenceKind, FenceTtl, Fences};
+use crate::fences::{FenceId, FenceKind, FenceTtl, Fences};
 use crate::format::record::Entry;
 use crate::format::{Stamp, Stamps, Tag, record};
 use crate::stats::NotStored;
@@ -205,7 +205,7 @@ impl Lease {
         draft: &Draft,
         dependencies: Result<&[u8], NotStored>,
     ) -> Result<Result<Bytes, NotStored>> {
-        let _change = entries.fences.changes.begin(ChangeId::key(target.entry()));
+        let _change = entries.fences.watches.change(target.entry());
         self.carried.clear();
         let result = self.replace(entries, target, draft, dependencies).await;
         if self.is_in_slot && !result.as_ref().is_err_and(Error::is_outage) {

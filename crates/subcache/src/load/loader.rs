@@ -50,7 +50,9 @@ impl Loader {
         !served.status.is_leased
             && (served.status.miss.is_some()
                 || !self.entries.expiry.refresh_ahead.is_zero()
-                    && self.entries.time_to_refresh(served) == Some(Duration::ZERO))
+                    && served.status.header.is_some_and(|header| {
+                        served.status.now >= self.entries.refresh_time(&header)
+                    }))
     }
 
     /// A key that is due, unless someone else is refreshing it or that has just failed.

@@ -214,16 +214,16 @@ impl Tracker {
     }
 
     /// The outcome of a read whose value the loader is given, if it has one.
-    pub(crate) fn read(&self, fences: &Fences, target: &Target, lookup: Option<&Lookup>) {
-        match lookup.map(|lookup| (lookup, lookup.status.miss)) {
-            None | Some((_, Some(Miss::Settling))) => self.spoil(NotStored::InnerNotStored),
-            Some((hit, None)) => self.hit(fences, target, hit.slot(target).content),
+    pub(crate) fn read(&self, fences: &Fences, target: &Target, lookup: &Lookup) {
+        match lookup.status.miss {
+            Some(Miss::Settling) => self.spoil(NotStored::InnerNotStored),
+            None => self.hit(fences, target, lookup.slot(target).content),
             // The lease covers it, whichever client asks.
             Some(_) if self.owns_only(target.hash) => {}
-            Some((miss, Some(_))) => self.record(fences, |reads| {
+            Some(_) => self.record(fences, |reads| {
                 reads.add(
                     target.entry().into(),
-                    Expected::slot(slot_stamp(miss.bytes()), miss.bytes().len()),
+                    Expected::slot(slot_stamp(lookup.bytes()), lookup.bytes().len()),
                     true,
                 );
             }),

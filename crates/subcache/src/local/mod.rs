@@ -1,5 +1,10 @@
 //! Copies in the process, and what keeps them valid.
 
-mod near;
+mod collector;
+mod copies;
+mod copy;
+mod memory;
+mod proof;
 
-pub(crate) use near::NearCache;
+pub(crate) use copies::{Candidate, Copies, NearOptions, Tier};
+pub(crate) use memory::LocalMemory;

@@ -28,6 +28,7 @@ pub struct Request {
     ///
     /// If it is `Some`, the request is a barrier: it goes to its shard even if it has no keys, and
     /// its response [names the stream](Response::tracked_by) of reports that it has caught up with.
+    /// Its first read runs no later than any that is tracked.
     pub tracked: Option<Vec<u32>>,
 }
 

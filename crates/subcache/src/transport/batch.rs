@@ -11,11 +11,25 @@ use hashbrown::hash_table::Entry;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::trust::Era;
+use super::endpoint::Delivery;
 use crate::error::{Error, ErrorKind, Result};
-use crate::store::{Action, Keys, Request, Response, Write};
+use crate::store::{Action, Keys, Request, Write};
 
 const MAX_BYTES: usize = 1 << 20;
+
+/// A key to read, and whether the server should report its next change.
+#[derive(Clone, Copy)]
+pub(crate) struct Read<'k> {
+    pub(crate) key: &'k str,
+    pub(crate) is_tracked: bool,
+}
+
+impl<'k> Read<'k> {
+    #[inline]
+    pub(crate) fn plain(key: &'k str) -> Self {
+        Self { key, is_tracked: false }
+    }
+}
 
 pub(super) struct Batch {
     pub(super) request: Request,
@@ -61,6 +75,22 @@ impl Batch {
         }
     }
 
+    /// Makes `key` the first read.
+    pub(super) fn with_witness(mut self, key: Option<&str>) -> Self {
+        if let Some(key) = key {
+            self.add_read(key);
+        }
+        self
+    }
+
+    /// Puts the tracked positions in order, without the repeats of merged calls.
+    pub(super) fn close(&mut self) {
+        if let Some(tracked) = &mut self.request.tracked {
+            tracked.sort_unstable();
+            tracked.dedup();
+        }
+    }
+
     pub(super) fn bytes(&self) -> usize {
         self.request.reads.bytes() + self.value_bytes
     }
@@ -73,12 +103,18 @@ impl Batch {
     #[inline]
     pub(super) fn add<'k>(
         &mut self,
-        reads: impl IntoIterator<Item = &'k str>,
+        reads: impl IntoIterator<Item = Read<'k>>,
         writes: Vec<Write>,
         mut place: impl FnMut(u32),
     ) {
         self.calls += 1;
-        reads.into_iter().for_each(|key| place(self.add_read(key)));
+        for Read { key, is_tracked } in reads {
+            let position = self.add_read(key);
+            if is_tracked && let Some(tracked) = &mut self.request.tracked {
+                tracked.push(position);
+            }
+            place(position);
+        }
         writes.into_iter().for_each(|write| place(self.add_write(write)));
     }
 
@@ -146,12 +182,12 @@ impl Drop for Batch {
 
 #[derive(Default)]
 pub(super) struct Reply {
-    result: OnceLock<Result<(Response, Option<Era>)>>,
+    result: OnceLock<Result<Delivery>>,
     waiters: Mutex<Vec<Waker>>,
 }
 
 impl Reply {
-    pub(super) fn complete(&self, result: Result<(Response, Option<Era>)>) {
+    pub(super) fn complete(&self, result: Result<Delivery>) {
         self.result.get_or_init(|| result);
         let waiters = std::mem::take(&mut *self.waiters.lock());
         waiters.into_iter().for_each(Waker::wake);
@@ -181,7 +217,7 @@ impl Reply {
     }
 
     #[inline]
-    pub(super) fn response(&self) -> Result<&(Response, Option<Era>)> {
+    pub(super) fn delivery(&self) -> Result<&Delivery> {
         self.result.get().expect("answers exist only once ready").as_ref().map_err(Error::clone)
     }
 }

@@ -1,23 +1,35 @@
 //! Deadlines and health for one server.
 
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout_at};
 
+use super::session::{LastBarrier, Session};
 use super::trust::{Era, Trust};
 use crate::error::{Error, ErrorKind, Result};
-use crate::store::{Request, Response, Shard, Store};
+use crate::store::{Layout, Request, Response, Shard, Store};
 
 /// Failures in a row after which calls stop waiting for the server.
 const FAILURES_TO_OPEN: u32 = 3;
 const PROBE_INTERVAL: Duration = Duration::from_millis(100);
 
+/// A response, and what it can vouch for.
+pub(super) struct Delivery {
+    pub(super) response: Response,
+    /// `None` if its servers were not trusted.
+    pub(super) era: Option<Era>,
+    pub(super) session: Option<Session>,
+}
+
 pub(super) struct Endpoint {
     pub(super) store: Arc<dyn Store>,
     pub(super) timeout: Duration,
+    pub(super) last_barrier: LastBarrier,
+    /// The last barrier was answered without tracking.
+    pub(super) is_untracked: AtomicBool,
     trust: Arc<Trust>,
     shard: Shard,
     failures: AtomicU32,
@@ -31,7 +43,8 @@ impl Endpoint {
         shard: Shard,
         timeout: Duration,
     ) -> Arc<Self> {
-        Arc::new(Self { store, timeout, trust, shard, failures: 0.into(), cause: Mutex::default() })
+        let (last_barrier, is_untracked, failures, cause) = Default::default();
+        Arc::new(Self { store, timeout, last_barrier, is_untracked, trust, shard, failures, cause })
     }
 
     /// The error to give at once, while the server is known to be down.
@@ -48,8 +61,9 @@ impl Endpoint {
         self: &Arc<Self>,
         request: &Request,
         deadline: Instant,
-    ) -> Result<(Response, Option<Era>)> {
-        let left = deadline.saturating_duration_since(Instant::now());
+    ) -> Result<Delivery> {
+        let sent = Instant::now();
+        let left = deadline.saturating_duration_since(sent);
         if left.is_zero() {
             return Err(self.timed_out());
         }
@@ -69,7 +83,14 @@ impl Endpoint {
         }
         let response = result?;
         let era = self.trust.judge(sent_in, response.histories());
-        Ok((response, era))
+        let mut session = None;
+        if request.tracked.is_some() {
+            let has_witness = self.store.layout() == Layout::Single;
+            session = era.and_then(|era| Session::of(self.shard, &response, era, has_witness));
+            session.inspect(|session| self.last_barrier.record(*session, sent));
+            self.is_untracked.store(response.tracking().is_none(), Relaxed);
+        }
+        Ok(Delivery { response, era, session })
     }
 
     async fn execute(&self, request: &Request) -> Result<Response> {

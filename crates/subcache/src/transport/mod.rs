@@ -5,9 +5,12 @@ mod endpoint;
 mod queue;
 mod receipt;
 mod router;
+mod session;
 mod trust;
 
+pub(crate) use batch::Read;
 pub(crate) use queue::Kind;
 pub(crate) use receipt::Receipt;
-pub(crate) use router::{Answer, Transport, WINDOW, take_window};
+pub(crate) use router::{Answer, Call, Transport, WINDOW, take_window};
+pub(crate) use session::Session;
 pub(crate) use trust::{Era, Grant};

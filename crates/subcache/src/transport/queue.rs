@@ -14,8 +14,8 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::time::Instant;
 
-use super::batch::{Batch, Reply};
-use super::endpoint::Endpoint;
+use super::batch::{Batch, Read, Reply};
+use super::endpoint::{Delivery, Endpoint};
 use crate::error::{Error, ErrorKind};
 use crate::store::{Layout, Request, Write};
 
@@ -28,6 +28,8 @@ const REPLY_BYTES: usize = 256 << 10;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Kind {
     Read,
+    /// Reads that are also a barrier.
+    Tracked,
     Write,
     /// Writes whose reads come after them.
     Lease,
@@ -35,8 +37,10 @@ pub(crate) enum Kind {
 }
 
 pub(super) struct Queue {
-    endpoint: Arc<Endpoint>,
+    pub(super) endpoint: Arc<Endpoint>,
     kind: Kind,
+    /// The key that every request reads first.
+    witness: Option<String>,
     merges: bool,
     max_queued_bytes: usize,
     state: Mutex<State>,
@@ -58,23 +62,36 @@ struct State {
 }
 
 impl Queue {
-    pub(super) fn new(endpoint: Arc<Endpoint>, kind: Kind, max_queued_bytes: usize) -> Arc<Self> {
+    pub(super) fn new(
+        endpoint: Arc<Endpoint>,
+        kind: Kind,
+        witness: Option<String>,
+        max_queued_bytes: usize,
+    ) -> Arc<Self> {
         let merges = endpoint.store.layout() != Layout::Embedded;
-        Arc::new(Self { endpoint, kind, merges, max_queued_bytes, state: Mutex::default() })
+        Arc::new(Self {
+            endpoint,
+            kind,
+            witness,
+            merges,
+            max_queued_bytes,
+            state: Mutex::default(),
+        })
     }
 
     /// Adds a call. If a future comes back, the call is sent by awaiting it.
     #[inline]
     pub(super) fn join<'k>(
         self: &Arc<Self>,
-        reads: impl IntoIterator<Item = &'k str>,
+        reads: impl IntoIterator<Item = Read<'k>>,
         writes: Vec<Write>,
         may_go_solo: bool,
         place: impl FnMut(u32),
     ) -> (Arc<Reply>, Option<Solo>) {
         let durable = self.kind == Kind::Invalidation;
-        let blank =
-            || Request { durable, reads_last: self.kind == Kind::Lease, ..Request::default() };
+        let (reads_last, witness) = (self.kind == Kind::Lease, self.witness.as_deref());
+        let tracked = || (self.kind == Kind::Tracked).then(Vec::new);
+        let blank = || Request { durable, reads_last, tracked: tracked(), ..Request::default() };
         // An invalidation is always worth a try.
         let mut refusal = if durable { None } else { self.endpoint.outage() };
         if self.merges && refusal.is_none() {
@@ -85,7 +102,8 @@ impl Queue {
                 let message = "too many calls are waiting for the store";
                 refusal = Some(Error::new(ErrorKind::Overloaded, message));
             } else {
-                let open = |keys| Batch::shared(keys, blank(), self.deadline());
+                let open =
+                    |keys| Batch::shared(keys, blank(), self.deadline()).with_witness(witness);
                 let (reply, is_first) = state.add(reads, writes, place, open);
                 let ready = state.take_ready();
                 drop(state);
@@ -96,7 +114,7 @@ impl Queue {
                 return (reply, None);
             }
         }
-        let mut batch = Batch::solo(blank(), self.deadline());
+        let mut batch = Batch::solo(blank(), self.deadline()).with_witness(witness);
         batch.add(reads, writes, place);
         let reply = batch.reply.clone();
         if let Some(error) = refusal {
@@ -146,13 +164,15 @@ impl State {
     #[inline]
     fn add<'k>(
         &mut self,
-        reads: impl IntoIterator<Item = &'k str>,
+        reads: impl IntoIterator<Item = Read<'k>>,
         writes: Vec<Write>,
         place: impl FnMut(u32),
         open: impl FnOnce(usize) -> Batch,
     ) -> (Arc<Reply>, bool) {
         if self.batches.back().is_none_or(|last| last.is_full(self.most_calls())) {
-            self.batches.push_back(open(self.last_batch_keys));
+            let batch = open(self.last_batch_keys);
+            self.bytes += batch.bytes();
+            self.batches.push_back(batch);
         }
         let batch = self.batches.back_mut().expect("a batch is open");
         let before = batch.bytes();
@@ -228,9 +248,10 @@ impl InFlight {
             // An embedded store never waits, so a loop of calls would hold its thread.
             tokio::task::coop::consume_budget().await;
         }
+        self.batch.close();
         let result = self.queue.endpoint.send(&self.batch.request, self.batch.deadline).await;
         // A request that failed may have been too large to finish in time.
-        let fitting_calls = result.as_ref().map_or(1, |(response, _)| {
+        let fitting_calls = result.as_ref().map_or(1, |Delivery { response, .. }| {
             let bytes: usize = response.values.iter().flatten().map(|value| value.len()).sum();
             REPLY_BYTES * self.batch.calls / bytes.max(1)
         });

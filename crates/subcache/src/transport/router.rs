@@ -1,14 +1,17 @@
 //! Sends each key of a call to its server's queue, and finds the results again.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures_util::{TryStreamExt, stream};
 use smallvec::SmallVec;
+use tokio::time::Instant;
 
-use super::batch::Reply;
+use super::batch::{Read, Reply};
 use super::endpoint::Endpoint;
 use super::queue::{Kind, Queue, Solo};
+use super::session::Session;
 use super::trust::{Era, Trust};
 use crate::error::{Error, ErrorKind, Result};
 use crate::store::{
@@ -41,12 +44,19 @@ pub(crate) struct Transport {
     layout: Layout,
     timeout: Duration,
     max_queued_bytes: usize,
-    shards: Box<[OnceLock<[Arc<Queue>; 4]>]>,
+    witness: Option<String>,
+    shards: Box<[OnceLock<[Arc<Queue>; 5]>]>,
     pub(crate) trust: Arc<Trust>,
 }
 
 impl Transport {
-    pub(crate) fn new(store: Arc<dyn Store>, timeout: Duration, max_queued_bytes: usize) -> Self {
+    /// Barriers on a single server read `witness`, which holds a random value while any copy counts.
+    pub(crate) fn new(
+        store: Arc<dyn Store>,
+        timeout: Duration,
+        max_queued_bytes: usize,
+        witness: &str,
+    ) -> Self {
         let layout = store.layout();
         let shards = if matches!(layout, Layout::Sharded(_)) { 256 } else { 1 };
         Self {
@@ -54,6 +64,7 @@ impl Transport {
             layout,
             timeout,
             max_queued_bytes,
+            witness: (layout == Layout::Single).then(|| witness.into()),
             shards: (0..shards).map(|_| OnceLock::new()).collect(),
             trust: Arc::default(),
         }
@@ -99,12 +110,54 @@ impl Transport {
         self.stripes().is_none() && self.store.can_read_last()
     }
 
+    /// Whether the server that holds `key` has been found not to track.
+    #[inline]
+    pub(crate) fn is_untracked(&self, key: &str) -> bool {
+        self.queue(self.shard(key), Kind::Tracked).endpoint.is_untracked.load(Relaxed)
+    }
+
+    /// When the last barrier of `session` was sent, if that was less than `life` ago. Another is
+    /// sent ahead of need.
+    #[inline]
+    pub(crate) fn recent_barrier(
+        &self,
+        session: Session,
+        life: Duration,
+        now: Instant,
+    ) -> Option<Instant> {
+        let endpoint = &self.queue(session.shard(), Kind::Tracked).endpoint;
+        let (sent, should_renew) = endpoint.last_barrier.within(session, life, now)?;
+        if should_renew && tokio::runtime::Handle::try_current().is_ok() {
+            drop(self.barrier(Call::default(), &[session]));
+        }
+        Some(sent)
+    }
+
+    /// Adds a barrier for each session whose server `call` does not go to.
+    #[inline]
+    pub(crate) fn barrier(&self, mut call: Call, sessions: &[Session]) -> Call {
+        let parts = &mut call.answer.parts;
+        for shard in sessions.iter().map(|session| session.shard()) {
+            if parts.iter().all(|(other, _)| *other != shard) {
+                let (queue, is_alone) =
+                    (self.queue(shard, Kind::Tracked), parts.is_empty() && sessions.len() == 1);
+                let (reply, solo) = queue.join([], Vec::new(), is_alone, drop);
+                parts.push((shard, reply));
+                call.solo = call.solo.or(solo);
+            }
+        }
+        call
+    }
+
+    #[inline]
     fn queue(&self, shard: Shard, kind: Kind) -> &Arc<Queue> {
         let queues = self.shards[usize::from(shard.0) % self.shards.len()].get_or_init(|| {
             let endpoint =
                 Endpoint::new(self.store.clone(), self.trust.clone(), shard, self.timeout);
-            [Kind::Read, Kind::Write, Kind::Lease, Kind::Invalidation]
-                .map(|kind| Queue::new(endpoint.clone(), kind, self.max_queued_bytes))
+            [Kind::Read, Kind::Tracked, Kind::Write, Kind::Lease, Kind::Invalidation].map(|kind| {
+                let witness = self.witness.clone().filter(|_| kind == Kind::Tracked);
+                Queue::new(endpoint.clone(), kind, witness, self.max_queued_bytes)
+            })
         });
         &queues[kind as usize]
     }
@@ -128,15 +181,26 @@ impl Transport {
         reads: impl IntoIterator<Item = &'k str>,
         writes: Vec<Write>,
     ) -> Call {
+        self.route(kind, reads.into_iter().map(Read::plain), writes)
+    }
+
+    /// The same, for reads that may be tracked.
+    pub(crate) fn route<'k>(
+        &self,
+        kind: Kind,
+        reads: impl IntoIterator<Item = Read<'k>>,
+        writes: Vec<Write>,
+    ) -> Call {
         if self.stripes().is_none() {
-            return self.submit_to(Shard(0), kind, reads, writes);
+            return self.route_to(Shard(0), kind, reads, writes);
         }
         let reads: SmallVec<[_; 8]> = reads.into_iter().collect();
-        let keys = reads.iter().copied().chain(writes.iter().map(|write| write.key.as_str()));
+        let keys =
+            reads.iter().map(|read| read.key).chain(writes.iter().map(|write| write.key.as_str()));
         let homes: SmallVec<[Shard; 8]> = keys.map(|key| self.store.shard(key)).collect();
         match homes.first() {
             Some(home) if homes.iter().all(|other| other == home) => {
-                self.submit_to(*home, kind, reads, writes)
+                self.route_to(*home, kind, reads, writes)
             }
             _ => self.scatter(kind, &reads, writes, &homes),
         }
@@ -150,16 +214,26 @@ impl Transport {
         reads: impl IntoIterator<Item = &'k str>,
         writes: Vec<Write>,
     ) -> Call {
+        self.route_to(shard, kind, reads.into_iter().map(Read::plain), writes)
+    }
+
+    fn route_to<'k>(
+        &self,
+        shard: Shard,
+        kind: Kind,
+        reads: impl IntoIterator<Item = Read<'k>>,
+        writes: Vec<Write>,
+    ) -> Call {
         let mut answer = Answer { writes: writes.len(), ..Answer::default() };
         let places = &mut answer.places;
         let (reply, solo) = self.queue(shard, kind).join(reads, writes, true, |index| {
             places.push(Place { part: 0, index });
         });
-        answer.parts.push(reply);
+        answer.parts.push((shard, reply));
         Call { answer, solo }
     }
 
-    fn scatter(&self, kind: Kind, reads: &[&str], writes: Vec<Write>, homes: &[Shard]) -> Call {
+    fn scatter(&self, kind: Kind, reads: &[Read<'_>], writes: Vec<Write>, homes: &[Shard]) -> Call {
         let places = SmallVec::from_elem(Place::default(), homes.len());
         let mut answer = Answer { parts: SmallVec::new(), places, writes: writes.len() };
         let mut writes: Vec<_> = writes.into_iter().map(Some).collect();
@@ -176,13 +250,14 @@ impl Transport {
             };
             let queue = self.queue(homes[items[0]], kind);
             let (reply, _) = queue.join(read.iter().map(|i| reads[*i]), writes, false, place);
-            answer.parts.push(reply);
+            answer.parts.push((homes[items[0]], reply));
         }
         Call { answer, solo: None }
     }
 }
 
 /// Work that is queued, or that its caller is about to send itself.
+#[derive(Default)]
 #[must_use]
 pub(crate) struct Call {
     answer: Answer,
@@ -196,13 +271,12 @@ impl Call {
     }
 
     /// Ends within the timeout, whatever the store does.
+    #[inline]
     pub(crate) async fn answer(self) -> Answer {
         if let Some(solo) = self.solo {
             solo.await;
         }
-        for part in &self.answer.parts {
-            part.ready().await;
-        }
+        self.answer.ready().await;
         self.answer
     }
 }
@@ -210,7 +284,7 @@ impl Call {
 /// One caller's view of the replies that it shares with others.
 #[derive(Default)]
 pub(crate) struct Answer {
-    parts: SmallVec<[Arc<Reply>; 2]>,
+    parts: SmallVec<[(Shard, Arc<Reply>); 1]>,
     /// Where to find each read, and then each write.
     places: SmallVec<[Place; 8]>,
     writes: usize,
@@ -223,8 +297,9 @@ struct Place {
 }
 
 impl Answer {
+    #[inline]
     pub(crate) async fn ready(&self) {
-        for part in &self.parts {
+        for (_, part) in &self.parts {
             part.ready().await;
         }
     }
@@ -232,12 +307,32 @@ impl Answer {
     #[inline]
     pub(crate) fn value(&self, read: usize) -> Result<Option<&Bytes>> {
         let Place { part, index } = self.places[read];
-        Ok(self.parts[part as usize].response()?.0.values[index as usize].as_ref())
+        Ok(self.parts[part as usize].1.delivery()?.response.values[index as usize].as_ref())
+    }
+
+    #[inline]
+    pub(crate) fn reads(&self) -> usize {
+        self.places.len() - self.writes
+    }
+
+    /// The session in which a read was answered, if it was.
+    #[inline]
+    pub(crate) fn session(&self, read: usize) -> Option<Session> {
+        self.parts[self.places[read].part as usize].1.delivery().ok()?.session
+    }
+
+    /// Whether this was a barrier for `session`.
+    #[inline]
+    pub(crate) fn confirms(&self, session: Session) -> Result<bool> {
+        match self.parts.iter().find(|(shard, _)| *shard == session.shard()) {
+            Some((_, reply)) => Ok(reply.delivery()?.session == Some(session)),
+            None => Ok(false),
+        }
     }
 
     pub(crate) fn outcome(&self, write: usize) -> Result<&Outcome> {
         let Place { part, index } = self.places[self.places.len() - self.writes + write];
-        self.parts[part as usize].response()?.0.outcomes[index as usize]
+        self.parts[part as usize].1.delivery()?.response.outcomes[index as usize]
             .as_ref()
             .map_err(Error::clone)
     }
@@ -245,8 +340,8 @@ impl Answer {
     /// For each server that answered, its era if it was trusted, and its histories.
     #[inline]
     pub(crate) fn origins(&self) -> impl Iterator<Item = (Option<Era>, &[History])> {
-        let responses = self.parts.iter().filter_map(|part| part.response().ok());
-        responses.map(|(response, era)| (*era, response.histories()))
+        let deliveries = self.parts.iter().filter_map(|(_, part)| part.delivery().ok());
+        deliveries.map(|delivery| (delivery.era, delivery.response.histories()))
     }
 
     pub(crate) fn outcomes(&self) -> impl Iterator<Item = Result<&Outcome>> {
