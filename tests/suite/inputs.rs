@@ -92,7 +92,10 @@ async fn bad_input_names_its_cause_and_stores_nothing(world: World) {
         assert_eq!((error.kind(), error.to_string().as_str()), (ErrorKind::InvalidInput, cause));
     };
     is_refused(plane.tenant("").unwrap_err(), "the tenant is empty");
-    is_refused(plane.tenant("a:b").unwrap_err(), "the tenant may not contain ':'");
+    is_refused(
+        plane.tenant("a:b").unwrap_err(),
+        "the tenant may not contain ':'; `Tenant::escaped` takes any id",
+    );
     let jitter = client.plane(Family::ROLE, options().ttl_jitter(f64::NAN));
     is_refused(jitter.unwrap_err(), "the TTL jitter must be at least 0 and below 1");
 

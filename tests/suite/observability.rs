@@ -157,6 +157,6 @@ async fn traces_keys_and_debug_output_hold_no_secret() {
 
     assert!(!world.keys().await.concat().contains("s3cr3t-token"));
     let printed =
-        format!("{:?}", (Key::from("s3cr3t"), Loaded::new("s3cr3t"), Auth::session("s3cr3t")));
+        format!("{:?}", (<Key>::from("s3cr3t"), Loaded::new("s3cr3t"), Auth::session("s3cr3t")));
     assert!(!printed.contains("s3cr3t"));
 }

@@ -2,27 +2,27 @@
 
 use std::time::Duration;
 
-use subcache::{Client, Family, Keyspace, Loaded, Options, Scope, SubCache, Tenant};
+use subcache::{Client, Family, Keyspace, Loaded, Options, PerTenant, Scope, Tenant};
 
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let url = std::env::args().nth(1).unwrap_or("memory://".into());
     let client = Client::new(backend_any::connect(&url)?, Keyspace::new("quickstart", "")?);
-    let logins: SubCache<String> =
-        client.plane(Family::IDN, Options::new().ttl(Duration::from_secs(900)))?;
+    let logins: PerTenant<String> =
+        client.per_tenant(Family::IDN, Options::new().ttl(Duration::from_secs(900)))?;
     let acme = logins.tenant("acme")?;
     let look_up = || async {
         let user = String::from("ada"); // Your database says whose token it is.
-        logins.subject(&user).map(|subject| Loaded::new(user).subject(subject))
+        client.subject(&user).map(|subject| Loaded::new(user).subject(subject))
     };
 
-    acme.get_or_load("token", look_up).await?;
+    acme.fetch("token", look_up).await?;
     println!("cached:         {:?}", acme.get("token").await?);
 
-    logins.bump_generation(&logins.subject("ada")?).await?; // Log her out everywhere.
+    client.bump(&client.subject("ada")?).await?; // Log her out everywhere.
     println!("revoked:        {:?}", acme.get("token").await?);
 
-    acme.get_or_load("token", look_up).await?;
+    acme.fetch("token", look_up).await?;
     println!("cached again:   {:?}", acme.get("token").await?);
 
     client.clear(Scope::Tenant(&Tenant::new("acme")?)).await?;

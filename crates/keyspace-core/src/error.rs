@@ -71,6 +71,9 @@ impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Empty(field) => write!(f, "the {field} is empty"),
+            Self::Character(Field::Tenant, ':') => {
+                f.write_str("the tenant may not contain ':'; `Tenant::escaped` takes any id")
+            }
             Self::Character(field, found) => write!(f, "the {field} may not contain {found:?}"),
             Self::Reserved(field, name) => write!(f, "the {field} name `{name}` is reserved"),
             Self::NameTooLong(field, len) => {

@@ -142,6 +142,18 @@ impl Keyspace {
         Ok(key)
     }
 
+    /// The key of the counter of a subject that belongs to no family. Its id is made as an entry's
+    /// key is, and the reserved name `gen` stands in for the family.
+    pub fn subject_key(&self, id: Rest<'_>) -> Result<String, Error> {
+        id.validate(&Family::ROLE).map_err(|error| match error {
+            Error::KeyTooLong(_, len) => Error::KeyTooLong(Field::Subject, len),
+            error => error,
+        })?;
+        let mut key = [self.root_prefix(), ":gen:gen"].concat();
+        id.push(&mut key, false);
+        Ok(key)
+    }
+
     /// The key of a family's epoch mark.
     pub fn epoch_key(&self, family: &Family) -> String {
         [self.root_prefix(), ":", family.as_str(), ":meta:epoch"].concat()

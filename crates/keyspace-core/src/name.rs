@@ -2,10 +2,12 @@
 
 use alloc::borrow::Cow;
 use alloc::boxed::Box;
+use alloc::string::String;
 use core::fmt;
+use core::ops::Deref;
 use core::str::FromStr;
 
-use crate::{Error, Field, MAX_NAME_BYTES};
+use crate::{Error, Field, MAX_NAME_BYTES, segment};
 
 /// Stands in for a namespace that is not set.
 pub(crate) const UNSET: &str = "_";
@@ -15,6 +17,10 @@ pub(crate) const META_MARKER: &str = "meta";
 /// Words that say what follows them in a key.
 pub(crate) const MARKERS: [&str; 3] = [TENANT_MARKER, GENERATION_MARKER, META_MARKER];
 
+fn is_special(c: char) -> bool {
+    matches!(c, '*' | '?' | '[' | ']' | '\\' | ':' | '{' | '}') || c.is_control()
+}
+
 pub(crate) fn validate(field: Field, name: &str, reserved: &[&'static str]) -> Result<(), Error> {
     if name.is_empty() {
         return Err(Error::Empty(field));
@@ -22,9 +28,7 @@ pub(crate) fn validate(field: Field, name: &str, reserved: &[&'static str]) -> R
     if name.len() > MAX_NAME_BYTES {
         return Err(Error::NameTooLong(field, name.len()));
     }
-    let is_special =
-        |c: &char| matches!(c, '*' | '?' | '[' | ']' | '\\' | ':' | '{' | '}') || c.is_control();
-    if let Some(found) = name.chars().find(is_special) {
+    if let Some(found) = name.chars().find(|c| is_special(*c)) {
         return Err(Error::Character(field, found));
     }
     match reserved.iter().find(|word| **word == name) {
@@ -61,6 +65,40 @@ impl Tenant {
     pub fn new(name: &str) -> Result<Self, Error> {
         validate(Field::Tenant, name, &[UNSET])?;
         Ok(Self(name.into()))
+    }
+
+    /// The tenant of an id that may hold any character, such as the `:` of a URN.
+    ///
+    /// What a name may not hold is percent-encoded, and so is `%`, so distinct ids stay distinct.
+    /// Make all of an application's tenants this way, or none.
+    ///
+    /// ```
+    /// # use keyspace_core::Tenant;
+    /// assert_eq!(Tenant::escaped("org:42")?.as_str(), "org%3A42");
+    /// assert_eq!(Tenant::escaped("acme")?, Tenant::new("acme")?);
+    /// # Ok::<(), keyspace_core::Error>(())
+    /// ```
+    pub fn escaped(id: &str) -> Result<Self, Error> {
+        if id.len() > MAX_NAME_BYTES {
+            return Err(Error::NameTooLong(Field::Tenant, id.len()));
+        }
+        let mut name = String::with_capacity(id.len());
+        for c in id.chars() {
+            match is_special(c) || c == '%' || id == UNSET {
+                true => segment::push_escape(&mut name, c),
+                false => name.push(c),
+            }
+        }
+        Self::new(&name)
+    }
+}
+
+/// So that whatever takes a tenant's name takes a `&Tenant` too.
+impl Deref for Tenant {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        &self.0
     }
 }
 

@@ -47,7 +47,7 @@ pub(crate) fn push_disguised(out: &mut String, marker: &str) {
     marker.chars().for_each(|c| push_escape(out, c));
 }
 
-fn push_escape(out: &mut String, c: char) {
+pub(crate) fn push_escape(out: &mut String, c: char) {
     for byte in c.encode_utf8(&mut [0; 4]).bytes() {
         write!(out, "%{byte:02X}").expect("writing to a string cannot fail");
     }

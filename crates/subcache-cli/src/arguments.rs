@@ -11,7 +11,8 @@ use subcache::{Auth, Family, Key, Keyspace, Resource, Scope, Tenant};
 #[command(
     name = "subcache",
     version,
-    after_help = "Exit status: 0 for success or a hit, 1 for a miss, 2 for an error."
+    after_help = "Exit status: 0 for success or a hit, 1 for a miss or for an invalidation of a name \
+                  of which nothing is stored, 2 for an error."
 )]
 pub struct Arguments {
     #[command(subcommand)]
@@ -53,6 +54,9 @@ pub struct Global {
     /// Print one JSON object
     #[arg(long, global = true, env = "SUBCACHE_JSON", value_parser = clap::builder::FalseyValueParser::new())]
     pub json: bool,
+    /// Confirm an invalidation even if nothing of its keyspace, family or tenant is stored
+    #[arg(long, global = true, env = "SUBCACHE_ALLOW_EMPTY", value_parser = clap::builder::FalseyValueParser::new())]
+    pub allow_empty: bool,
 }
 
 #[derive(Subcommand)]
@@ -60,9 +64,9 @@ pub enum Command {
     /// Print the key made of these segments (no server needed)
     Key {
         family: Family,
-        #[arg(required = true, value_name = "SEGMENT")]
+        #[arg(required = true, value_name = "SEGMENT", allow_negative_numbers = true)]
         segments: Vec<String>,
-        #[arg(long)]
+        #[arg(long, value_parser = parse_tenant)]
         tenant: Option<Tenant>,
     },
     /// Print the key of a response (no server needed)
@@ -71,7 +75,7 @@ pub enum Command {
         resource: String,
         #[arg(long, value_name = "anon|master|DIGEST")]
         auth: String,
-        #[arg(long)]
+        #[arg(long, value_parser = parse_tenant)]
         tenant: Option<Tenant>,
     },
     /// Print a scope's pattern (no server needed)
@@ -82,7 +86,11 @@ pub enum Command {
     Set {
         #[command(flatten)]
         plane: Plane,
+        #[arg(allow_negative_numbers = true)]
         key: String,
+        /// A further segment of the key
+        #[arg(long = "segment", value_name = "SEGMENT", allow_negative_numbers = true)]
+        segments: Vec<String>,
         /// The value, or - to read it from standard input
         #[arg(value_name = "JSON", allow_negative_numbers = true)]
         value: String,
@@ -98,13 +106,26 @@ pub enum Command {
     },
     /// Remove an entry
     Invalidate(Entry),
-    /// Invalidate every entry that is tagged with a subject
+    /// Invalidate every entry that is tagged with a subject of one family
     Bump { family: Family, subject: String },
+    /// Invalidate every entry that is tagged with a subject of the whole keyspace
+    BumpSubject {
+        /// Its id, or each part of it
+        #[arg(required = true, value_name = "SEGMENT", allow_negative_numbers = true)]
+        segments: Vec<String>,
+    },
+    /// Invalidate every entry that is tagged with a group
+    InvalidateGroup {
+        family: Family,
+        group: String,
+        #[arg(long, value_parser = parse_tenant)]
+        tenant: Option<Tenant>,
+    },
     /// Invalidate every HTTP response with a tag
     InvalidateTag {
         tag: String,
         /// Whose responses [default: those without a tenant]
-        #[arg(long)]
+        #[arg(long, value_parser = parse_tenant)]
         tenant: Option<Tenant>,
     },
     /// Invalidate a scope at once
@@ -128,9 +149,9 @@ pub enum Command {
 #[derive(Args)]
 pub struct Plane {
     pub family: Family,
-    #[arg(long)]
+    #[arg(long, value_parser = parse_tenant)]
     pub tenant: Option<Tenant>,
-    /// Whether the plane digests its keys [default: only the idn family does]
+    /// Whether the key is a secret, or the plane digests its keys [default: only the idn family does]
     #[arg(long, value_name = "true|false")]
     pub digest_keys: Option<bool>,
 }
@@ -140,9 +161,15 @@ pub struct Entry {
     #[command(flatten)]
     pub plane: Plane,
     /// The logical key; in the cache family, the URL
+    #[arg(allow_negative_numbers = true)]
     key: String,
     /// A further segment of the key
-    #[arg(long = "segment", value_name = "SEGMENT", conflicts_with = "auth")]
+    #[arg(
+        long = "segment",
+        value_name = "SEGMENT",
+        conflicts_with = "auth",
+        allow_negative_numbers = true
+    )]
     segments: Vec<String>,
     /// In the cache family, whose response
     #[arg(long, value_name = "anon|master|DIGEST")]
@@ -153,7 +180,7 @@ pub struct Entry {
 pub struct Narrowing {
     #[arg(long)]
     family: Option<Family>,
-    #[arg(long)]
+    #[arg(long, value_parser = parse_tenant)]
     tenant: Option<Tenant>,
     /// Every auth variant of exactly this URL, in --tenant or else among untenanted responses
     #[arg(long, value_name = "URL")]
@@ -167,6 +194,16 @@ pub struct ChosenScope {
     all: bool,
     #[command(flatten)]
     narrowing: Narrowing,
+}
+
+/// No name has a colon, so that can only be an id which the application escapes.
+fn parse_tenant(name: &str) -> Result<Tenant, keyspace_core::Error> {
+    if name.contains(':') { Tenant::escaped(name) } else { Tenant::new(name) }
+}
+
+pub fn segmented(first: &str, rest: &[String]) -> Key<'static> {
+    let segments: Vec<_> = [first].into_iter().chain(rest.iter().map(String::as_str)).collect();
+    segments[..].into()
 }
 
 /// Not left to clap, which would repeat a raw token in its error.
@@ -197,10 +234,7 @@ impl Entry {
     pub fn key(&self) -> Result<Key<'_>> {
         match &self.auth {
             Some(auth) => Ok(Key::response(&self.key, parse_auth(auth)?)?),
-            None if self.plane.family != Family::CACHE => {
-                let segments = [&self.key].into_iter().chain(&self.segments);
-                Ok(segments.map(String::as_str).collect::<Vec<_>>()[..].into())
-            }
+            None if self.plane.family != Family::CACHE => Ok(segmented(&self.key, &self.segments)),
             _ => bail!("an entry of the cache family is named by its URL and --auth"),
         }
     }
@@ -211,6 +245,12 @@ impl Narrowing {
         let is_in_cache = self.family.as_ref().is_none_or(|family| *family == Family::CACHE);
         ensure!(self.resource.is_none() || is_in_cache, "--resource is only for the cache family");
         Ok(self.resource.as_deref().map(Resource::new).transpose()?)
+    }
+
+    /// The family and tenant that it names.
+    pub fn names(&self) -> (Option<&Family>, Option<&Tenant>) {
+        static CACHE: Family = Family::CACHE;
+        (self.family.as_ref().or(self.resource.as_ref().map(|_| &CACHE)), self.tenant.as_ref())
     }
 
     pub fn scope<'a>(&'a self, resource: &'a Option<Resource>) -> Scope<'a> {

@@ -1,4 +1,4 @@
-//! Commands on one entry or subject.
+//! Commands that read or store one entry.
 
 use std::io::Read;
 use std::time::{Duration, UNIX_EPOCH};
@@ -6,7 +6,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
 use serde_json::value::RawValue;
-use subcache::{Client, Explanation, Family, Key, Miss, Options, SubCache};
+use subcache::{Client, Explanation, Key, Miss, Options, SubCache};
 
 use crate::arguments::{Entry, Plane};
 use crate::output::{Report, Status, on_one_line, table};
@@ -15,14 +15,12 @@ use crate::output::{Report, Status, on_one_line, table};
 type Json = Box<RawValue>;
 
 const MOST_INPUT_BYTES: u64 = 16 << 20;
-/// Only a counter that the bump creates lives by this. Any write that needs it longer extends it.
-const BUMP_TTL: Duration = Duration::from_secs(60);
 
 pub fn open(client: &Client, plane: &Plane, options: Options<Json>) -> Result<SubCache<Json>> {
     let options = plane.digest_keys.into_iter().fold(options, Options::digest_keys);
     let whole = client.plane(plane.family.clone(), options)?;
     Ok(match &plane.tenant {
-        Some(tenant) => whole.tenant(tenant.as_str())?,
+        Some(tenant) => whole.tenant(tenant)?,
         None => whole,
     })
 }
@@ -68,7 +66,9 @@ pub async fn explain(client: &Client, entry: &Entry) -> Result<Report> {
                     Miss::Absent => "nothing is stored".into(),
                     Miss::Loading => "a load is under way".into(),
                     Miss::Cleared => format!("the fence of a scope {fate}"),
-                    Miss::Revoked => format!("the fence of a subject or group {fate}"),
+                    Miss::Revoked => {
+                        format!("the fence of a subject, group or learned tenant {fate}")
+                    }
                     Miss::Expired => "the deadline has passed".into(),
                     _ => "the bytes are corrupt, or were written by other software or another app"
                         .to_owned(),
@@ -109,7 +109,7 @@ pub async fn explain(client: &Client, entry: &Entry) -> Result<Report> {
 
 pub async fn set(
     plane: &SubCache<Json>,
-    key: &str,
+    mut key: Key<'_>,
     value: String,
     subjects: &[String],
 ) -> Result<Report> {
@@ -117,7 +117,6 @@ pub async fn set(
     // Windows tools begin their files with a byte order mark.
     let value = serde_json::from_str(text.trim_start_matches('\u{FEFF}'))
         .context("the value is not JSON")?;
-    let mut key = Key::from(key);
     for subject in subjects {
         key = key.subject(plane.subject(subject)?);
     }
@@ -136,16 +135,4 @@ fn read_input() -> Result<String> {
         "the value is above the limit of {MOST_INPUT_BYTES} bytes"
     );
     String::from_utf8(bytes).context("the value is not UTF-8")
-}
-
-pub async fn invalidate(client: &Client, entry: &Entry) -> Result<Report> {
-    open(client, &entry.plane, Options::new())?.invalidate(entry.key()?).await?;
-    Ok(Report::line("invalidated", json!({ "invalidated": true })))
-}
-
-pub async fn bump(client: &Client, family: Family, subject: &str) -> Result<Report> {
-    let plane = client.plane::<()>(family, Options::new().ttl(BUMP_TTL))?;
-    let generation = plane.bump_generation(&plane.subject(subject)?).await?;
-    // As text, because many JSON readers would round it.
-    Ok(Report::line(generation, json!({ "generation": generation.to_string() })))
 }

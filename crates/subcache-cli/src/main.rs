@@ -2,12 +2,12 @@
 
 mod arguments;
 mod entries;
+mod invalidations;
 mod output;
 mod overview;
 
 use std::cell::OnceCell;
-use std::error::Error as _;
-use std::io::{ErrorKind, IsTerminal, Write, stderr, stdout};
+use std::io::{ErrorKind, IsTerminal, Write, stdout};
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -18,7 +18,8 @@ use keyspace_core::Rest;
 use serde_json::json;
 use subcache::{Client, ClientOptions, Family, Resource};
 
-use crate::arguments::{Arguments, Command, Global, parse_auth};
+use crate::arguments::{Arguments, Command, Global, parse_auth, segmented};
+use crate::invalidations::{Invalidator, Unknown};
 use crate::output::{Report, Status, escape};
 
 fn main() -> ExitCode {
@@ -43,9 +44,7 @@ fn main() -> ExitCode {
         print(report?, global.json)
     };
     let status = run().unwrap_or_else(|error| {
-        // A cache error's text already holds its causes.
-        let message =
-            if error.is::<subcache::Error>() { error.to_string() } else { format!("{error:#}") };
+        let message = format!("{error:#}");
         let line = if global.json {
             json!({ "error": message }).to_string()
         } else {
@@ -73,18 +72,18 @@ const LAST_TRY: Duration = Duration::from_secs(1);
 
 /// The process is about to end, and with it the client's retries.
 async fn run_to_the_end(command: &Command, global: &Global) -> Result<Report> {
-    let client = OnceCell::new();
-    let mut result = run(command, global, &client).await;
+    let (client, unknown) = (OnceCell::new(), OnceCell::new());
+    let mut result = run(command, global, (&client, &unknown)).await;
     let unfinished = |result: &Result<Report>| {
         let error = result.as_ref().err()?.downcast_ref::<subcache::Error>()?;
-        Some(error.source().filter(|_| error.will_retry())?.to_string())
+        Some(error.get_ref().filter(|_| error.will_retry())?.to_string())
     };
     if let Some(client_in_use) = client.get()
         && client_in_use.shutdown(LAST_TRY.min(global.timeout)).await == 0
         && unfinished(&result).is_some()
     {
         // The store is back, and the command may have more to do or to print.
-        result = run(command, global, &client).await;
+        result = run(command, global, (&client, &unknown)).await;
     }
     match unfinished(&result) {
         Some(cause) => bail!("{cause}; the invalidation is not certain, so run this again"),
@@ -92,7 +91,11 @@ async fn run_to_the_end(command: &Command, global: &Global) -> Result<Report> {
     }
 }
 
-async fn run(command: &Command, global: &Global, client: &OnceCell<Client>) -> Result<Report> {
+async fn run(
+    command: &Command,
+    global: &Global,
+    (client, unknown): (&OnceCell<Client>, &OnceCell<Unknown>),
+) -> Result<Report> {
     let keyspace = global.keyspace()?;
     // No default: revoking on the wrong server would report success.
     let client = || -> Result<Client> {
@@ -102,6 +105,8 @@ async fn run(command: &Command, global: &Global, client: &OnceCell<Client>) -> R
         let options = ClientOptions::new().timeout(global.timeout).replace_server_list(false);
         Ok(client.get_or_init(|| Client::with_options(store, keyspace.clone(), options)).clone())
     };
+    let allows_empty = global.allow_empty;
+    let invalidator = || client().map(|client| Invalidator { client, allows_empty, unknown });
     let key_report = |key: String| Report::line(&key, json!({ "key": key }));
     match command {
         Command::Key { family, segments, tenant } => {
@@ -121,38 +126,23 @@ async fn run(command: &Command, global: &Global, client: &OnceCell<Client>) -> R
         }
         Command::Get(entry) => entries::get(&client()?, entry).await,
         Command::Explain(entry) => entries::explain(&client()?, entry).await,
-        Command::Invalidate(entry) => entries::invalidate(&client()?, entry).await,
-        Command::Set { plane, key, value, ttl, subjects, schema } => {
+        Command::Set { plane, key, segments, value, ttl, subjects, schema } => {
             let plane = entries::open(
                 &client()?,
                 plane,
                 subcache::Options::new().ttl(*ttl).schema(*schema),
             )?;
-            entries::set(&plane, key, value.clone(), subjects).await
+            entries::set(&plane, segmented(key, segments), value.clone(), subjects).await
         }
-        Command::Bump { family, subject } => {
-            entries::bump(&client()?, family.clone(), subject).await
+        Command::Invalidate(entry) => invalidator()?.entry(entry).await,
+        Command::Bump { family, subject } => invalidator()?.bump(family, subject).await,
+        Command::BumpSubject { segments } => invalidator()?.bump_subject(segments).await,
+        Command::InvalidateGroup { family, group, tenant } => {
+            invalidator()?.group(family, tenant.as_ref(), group).await
         }
-        Command::InvalidateTag { tag, tenant } => {
-            subcache_http::invalidate_tag(&client()?, tenant.as_ref(), tag).await?;
-            Ok(Report::line("invalidated", json!({ "invalidated": true })))
-        }
-        Command::Clear(scope) => {
-            let narrowing = scope.narrowing()?;
-            client()?.clear(narrowing.scope(&narrowing.resource()?)).await?;
-            Ok(Report::line("cleared", json!({ "cleared": true })))
-        }
-        Command::Purge { scope, dry_run } => {
-            let narrowing = scope.narrowing()?;
-            let resource = narrowing.resource()?;
-            overview::purge(
-                &client()?,
-                narrowing.scope(&resource),
-                *dry_run,
-                stderr().is_terminal(),
-            )
-            .await
-        }
+        Command::InvalidateTag { tag, tenant } => invalidator()?.tag(tenant.as_ref(), tag).await,
+        Command::Clear(scope) => invalidator()?.clear(scope).await,
+        Command::Purge { scope, dry_run } => invalidator()?.purge(scope, *dry_run).await,
         Command::Stats => overview::stats(&client()?).await,
         Command::Doctor => Ok(overview::doctor(&client()?).await),
     }

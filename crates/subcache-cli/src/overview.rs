@@ -1,5 +1,6 @@
 //! Commands that go through a whole server.
 
+use std::io::{IsTerminal, stderr};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -10,12 +11,8 @@ use crate::output::{Report, Status, table};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
-pub async fn purge(
-    client: &Client,
-    scope: Scope<'_>,
-    dry_run: bool,
-    shows_progress: bool,
-) -> Result<Report> {
+pub async fn purge(client: &Client, scope: Scope<'_>, dry_run: bool) -> Result<u64> {
+    let shows_progress = stderr().is_terminal();
     let (verb, mut shown) = (if dry_run { "found" } else { "deleted" }, None::<Instant>);
     let mut show = |Progress { listed, entries, .. }| {
         if shows_progress && shown.is_none_or(|at| at.elapsed() >= PROGRESS_INTERVAL) {
@@ -27,8 +24,7 @@ pub async fn purge(
     if shown.is_some() {
         eprint!("\r\x1b[K");
     }
-    let count = count?;
-    Ok(Report::line(count, json!({ "count": count, "dry_run": dry_run })))
+    Ok(count?)
 }
 
 pub async fn stats(client: &Client) -> Result<Report> {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use subcache::codec::Raw;
 use subcache::store::{Action, Outcome, Request};
-use subcache::{Auth, Client, Family, Key, Keyspace, Options, SubCache};
+use subcache::{Auth, Client, Family, Key, Keyspace, Options, Secret, SubCache, Tenant};
 use xtask::{Deployment, Topology};
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_subcache");
@@ -177,7 +177,9 @@ async fn a_bump_neither_shortens_a_counter_nor_leaves_one_for_ever() {
         roles.generation(&roles.subject("old").unwrap()).await.unwrap();
         let store = backend_any::connect(&deployment.url).unwrap();
         for (subject, life) in [("old", 7000..7300), ("new", 1..130)] {
+            // At first the counter is all that is stored.
             operator.ok(&format!("bump role {subject}"));
+            operator.ok("set role k 1 --ttl 1h");
             let key = format!("{PREFIX}:role:gen:{subject}");
             let request = Request::writing([Action::Peek.on(&key)]);
             let peeked =
@@ -220,6 +222,68 @@ async fn scopes_are_counted_cleared_and_purged() {
         );
         let shown = operator.on_terminal("purge --all");
         assert!(shown.contains("keys listed") && shown.ends_with("3\r\n"), "{shown:?}");
+    }
+}
+
+#[test]
+fn a_mistyped_name_is_not_confirmed() {
+    for (operator, _deployment) in deployments() {
+        operator.ok("set role k 1 --ttl 1h --tenant acme --subject ada");
+        for (words, kind) in [
+            ("--app-id other clear --all", "keyspace"),
+            ("--app-id other bump role ada", "keyspace"),
+            ("--namespace other bump-subject ada", "keyspace"),
+            ("--namespace other invalidate role k --tenant acme", "keyspace"),
+            ("bump roles ada", "family"),
+            ("clear --family roles", "family"),
+            ("clear --resource /", "family"),
+            ("invalidate-tag news", "family"),
+            ("invalidate roles k --tenant acme", "family"),
+            ("invalidate role k --tenant acne", "tenant"),
+            ("invalidate-group role g --tenant acne", "tenant"),
+            ("clear --tenant acne", "tenant"),
+            ("purge --tenant acne", "tenant"),
+        ] {
+            let (status, printed) = operator.run(words);
+            let complaint = format!("nothing of the {kind} `");
+            assert!(status == 1 && printed.starts_with(&complaint), "{words}: {printed}");
+            // The mistake leaves nothing behind that would vouch for it.
+            assert_eq!(operator.json(words)["nothing_stored"], kind, "{words}");
+            operator.ok(&format!("{words} --allow-empty"));
+        }
+        assert_eq!(operator.ok("get role k --tenant acme"), "1");
+        assert_eq!(operator.ok("clear --tenant acme"), "cleared");
+        assert_eq!(operator.ok("purge --tenant acme"), "1");
+    }
+}
+
+#[tokio::test]
+async fn an_invalidation_that_is_not_confirmed_is_still_performed() {
+    let (operator, deployment) = deployments().next().unwrap();
+    operator.ok("set role k 1 --ttl 1h");
+    deployment.servers[0].command::<()>(&format!("DEL {PREFIX}:role:meta:all")).unwrap();
+    assert_eq!(operator.run("invalidate role k").0, 1);
+    assert_eq!(operator.client().size(subcache::Scope::All).await.unwrap(), 0);
+}
+
+#[tokio::test]
+async fn every_kind_of_key_and_tag_can_be_named() {
+    for (operator, _deployment) in deployments() {
+        let (client, tenant) = (operator.client(), Tenant::escaped("org:42").unwrap());
+        let roles = operator.plane(Family::ROLE).tenant(&tenant).unwrap();
+        let (bare, ada) = (|| Key::from((-7, "a:b")), client.subject((&tenant, 7)).unwrap());
+        for (key, words) in [
+            (bare(), "invalidate role -7 --segment a:b --tenant org:42"),
+            (Secret("t").into(), "invalidate role t --digest-keys true --tenant org%3A42"),
+            (bare().group(roles.group("g").unwrap()), "invalidate-group role g --tenant org:42"),
+            (bare().subject(ada), "bump-subject org%3A42 7"),
+        ] {
+            roles.set(key.clone(), &json!(1)).await.unwrap();
+            assert_eq!(operator.ok(words), "invalidated");
+            assert_eq!(roles.get(key).await.unwrap(), None, "{words}");
+        }
+        operator.ok("set role -7 --segment a:b 2 --ttl 1h --tenant org:42");
+        assert_eq!(roles.get(bare()).await.unwrap(), Some(json!(2)));
     }
 }
 

@@ -29,6 +29,9 @@ pub enum ErrorKind {
 }
 
 /// A failed call. Its text names the cause and holds no token, value or password.
+///
+/// Its [`source`](std::error::Error::source) is the first cause that the text does not already
+/// tell, so a report of the whole chain says nothing twice.
 #[derive(Clone, derive_more::Debug, derive_more::Display)]
 #[display("{}", _0.message)]
 #[debug("{:?}: {}", _0.kind, _0.message)]
@@ -67,6 +70,11 @@ impl Error {
         self.0.kind
     }
 
+    /// The error that this one was made from, if any.
+    pub fn get_ref(&self) -> Option<&(dyn std::error::Error + Send + Sync + 'static)> {
+        self.0.source.as_deref()
+    }
+
     /// Whether this is the failure of an invalidation that its client will go on trying.
     pub fn will_retry(&self) -> bool {
         self.0.will_retry
@@ -95,7 +103,9 @@ impl Error {
 
 impl std::error::Error for Error {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        Some(self.0.source.as_deref()?)
+        let first = self.get_ref()?.source();
+        std::iter::successors(first, |&cause| cause.source())
+            .find(|cause| !self.0.message.contains(&cause.to_string()))
     }
 }
 
@@ -170,4 +180,11 @@ impl<F, E> CommitError<F, E> {
     }
 }
 
-impl<F, E: std::error::Error> std::error::Error for CommitError<F, E> {}
+impl<F, E: std::error::Error> std::error::Error for CommitError<F, E> {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        match self {
+            Self::NotHeld { error, .. } => error.source(),
+            Self::Failed(error) => error.source(),
+        }
+    }
+}

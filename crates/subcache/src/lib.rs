@@ -10,17 +10,17 @@
 //!
 //! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
 //! let client = Client::new(MemoryStore::new(), Keyspace::new("my-app", "")?);
-//! let logins = client.plane(Family::IDN, Options::new().ttl(Duration::from_secs(900)))?;
+//! let logins = client.per_tenant(Family::IDN, Options::new().ttl(Duration::from_secs(900)))?;
+//! let acme = logins.tenant("acme")?;
 //!
-//! let user = logins.get_or_load("token", || async {
+//! let look_up = async || {
 //!     let user = String::from("ada"); // Ask the database.
-//!     let subject = logins.subject(&user)?;
-//!     Ok::<_, subcache::Error>(Loaded::new(user).subject(subject))
-//! });
-//! assert_eq!(user.await?, "ada");
+//!     client.subject(&user).map(|subject| Loaded::new(user).subject(subject))
+//! };
+//! assert_eq!(acme.fetch("token", look_up).await?, "ada");
 //!
-//! logins.bump_generation(&logins.subject("ada")?).await?;
-//! assert_eq!(logins.get("token").await?, None::<String>);
+//! client.bump(&client.subject("ada")?).await?;
+//! assert_eq!(acme.get("token").await?, None::<String>);
 //! # Ok(()) }
 //! ```
 //!
@@ -41,13 +41,13 @@ pub mod store;
 mod transport;
 
 pub use api::{
-    Client, ClientOptions, Explanation, Generation, Group, Hold, HoldGuard, Key, Loaded, Options,
-    SubCache, Subject, codec,
+    AnyKey, Client, ClientOptions, Explanation, Generation, Group, Hold, HoldGuard, Key, Loaded,
+    Options, PerTenant, Secret, SubCache, Subject, ToKey, codec,
 };
 pub use clock::{Clock, ManualClock, SystemClock};
 pub use entries::{MAX_SUBJECTS, Progress, Purge};
 pub use error::{CommitError, Error, ErrorKind, LoadError};
-pub use keyspace_core::{Auth, Family, Keyspace, Resource, Scope, Tenant};
+pub use keyspace_core::{Auth, Error as NameError, Family, Keyspace, Resource, Scope, Tenant};
 pub use load::{MAX_DEPENDENCIES, tracked, untracked};
 pub use stats::{Miss, NotStored, Stats};
 pub use store::{MemoryStore, Store};

@@ -38,8 +38,11 @@ pub(super) async fn set<V: 'static>(
     entries.retain(|(key, _)| {
         plane.entry_key(tenant, key).map_or(true, |keys| seen.insert(keys[0].to_owned()))
     });
-    let (mut first_error, mut next) =
-        (None, || entries.pop().map(|(key, value)| (key, plane.encode(value))));
+    let encode = |(key, value)| {
+        let payload = plane.entry_key(tenant, &key).and_then(|keys| plane.encode(&keys[0], value));
+        (key, payload)
+    };
+    let (mut first_error, mut next) = (None, || entries.pop().map(encode));
     loop {
         let window: Vec<_> = take_window(&mut std::iter::from_fn(&mut next), |(_, payload)| {
             payload.as_ref().map_or(0, Vec::len)
@@ -48,7 +51,7 @@ pub(super) async fn set<V: 'static>(
             return first_error.map_or(Ok(()), Err);
         }
         let sets = join_all(window.into_iter().map(|(key, payload)| {
-            plane.loader.meter.observe("set", plane.set(tenant, key, payload))
+            plane.loader.meter.observe("set", plane.set(tenant, key, |_| payload))
         }));
         for error in sets.await.into_iter().filter_map(Result::err) {
             if error.is_outage() {
@@ -59,14 +62,50 @@ pub(super) async fn set<V: 'static>(
     }
 }
 
-pub(super) async fn get_or_load<'k, K, V, L, E, F>(
+/// Gives each value to the key that it comes with.
+pub(super) async fn fetch<'k, 'r, K, Q, R, V, L, E, M, F>(
     plane: &Plane<V>,
     tenant: Option<&Tenant>,
-    keys: Vec<K>,
-    loader: impl FnOnce(Vec<K>) -> F,
-) -> Result<Vec<V>, LoadError<E>>
+    keys: Vec<Q>,
+    loader: impl FnOnce(Vec<Q>) -> F,
+) -> Result<Vec<Option<V>>, E>
 where
-    K: Into<Key<'k>> + Clone,
+    Q: Into<Key<'k, K>> + Clone,
+    R: Into<Key<'r, K>>,
+    V: Clone + 'static,
+    F: Future<Output = Result<M, E>>,
+    M: IntoIterator<Item = (R, L)>,
+    L: Into<Loaded<V>>,
+    E: From<Error>,
+{
+    let stored = |key: Key<'_>| plane.entry_key(tenant, &key).map(|keys| keys[0].to_owned());
+    let load = |missing: Vec<Q>| async {
+        let mut places = HashMap::with_capacity(missing.len());
+        for (place, key) in missing.iter().enumerate() {
+            places.insert(stored(Key::checked(key.clone()))?, place);
+        }
+        let rows = loader(missing).await?;
+        let mut found: Vec<Option<Loaded<V>>> = places.iter().map(|_| None).collect();
+        for (key, value) in rows {
+            let place = stored(Key::checked(key)).ok().and_then(|key| places.get(&key));
+            if place.is_some_and(|place| found[*place].replace(value.into()).is_some()) {
+                return Err(E::from(Error::invalid("the loader returned two values for one key")));
+            }
+        }
+        Ok(found.into_iter().map(|found| found.unwrap_or_else(Loaded::absent)).collect::<Vec<_>>())
+    };
+    get_or_load(plane, tenant, keys, load).await.map_err(LoadError::flatten)
+}
+
+/// Gives each value to the key in its position.
+pub(super) async fn get_or_load<'k, K, Q, V, L, E, F>(
+    plane: &Plane<V>,
+    tenant: Option<&Tenant>,
+    keys: Vec<Q>,
+    loader: impl FnOnce(Vec<Q>) -> F,
+) -> Result<Vec<Option<V>>, LoadError<E>>
+where
+    Q: Into<Key<'k, K>> + Clone,
     V: Clone + 'static,
     F: Future<Output = Result<Vec<L>, E>>,
     L: Into<Loaded<V>>,
@@ -80,8 +119,9 @@ where
     let mut sources = Vec::with_capacity(keys.len());
     let (mut missed_keys, mut places) = (Vec::new(), HashMap::new());
     for window in keys.chunks(WINDOW) {
-        let firsts =
-            join_all(window.iter().map(|key| plane.first(tenant, key.clone().into(), |_| true)));
+        let firsts = join_all(
+            window.iter().map(|key| plane.first(tenant, Key::checked(key.clone()), |_| true)),
+        );
         for (first, key) in firsts.await.into_iter().zip(window) {
             let mut miss = match first.map_err(LoadError::Invalid)? {
                 First::Pending(miss) => miss,
@@ -122,6 +162,8 @@ where
             .instrument(plane.loader.meter.span("load"))
             .await?;
     }
-    let value = |place: usize| loaded[place].clone().expect("every key was found or loaded");
-    Ok(sources.into_iter().map(|source| source.unwrap_or_else(value)).collect())
+    Ok(sources
+        .into_iter()
+        .map(|source| source.map_or_else(|at| loaded[at].clone(), Some))
+        .collect())
 }

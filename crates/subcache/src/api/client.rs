@@ -5,8 +5,9 @@ use std::time::Duration;
 use keyspace_core::{Family, Keyspace, Scope};
 use tracing::Instrument;
 
-use super::diagnose::{diagnose, ping};
-use super::{ClientOptions, Hold, Options, SubCache};
+use super::diagnose::{diagnose, exists, ping};
+use super::families::Families;
+use super::{ClientOptions, Hold, Key, Options, PerTenant, SubCache, Subject};
 use crate::entries::{Purge, inventory};
 use crate::error::Error;
 use crate::fences::{FenceId, Fences, invalidate};
@@ -22,6 +23,7 @@ pub struct Client {
     pub(super) fences: Arc<Fences>,
     pub(super) flights: Arc<Flights>,
     pub(super) memory: Option<Arc<LocalMemory>>,
+    pub(super) families: Arc<Families>,
 }
 
 impl Client {
@@ -39,16 +41,54 @@ impl Client {
             Transport::new(store.into_store(), timeout, max_queued_bytes, witness.key());
         let fences = Arc::new(Fences::new(transport, keyspace, fences));
         let memory = (fences.can_track && local_memory > 0).then(|| LocalMemory::new(local_memory));
-        Self { fences, flights: Arc::default(), memory }
+        Self { fences, flights: Arc::default(), memory, families: Arc::default() }
     }
 
     /// The plane of one family. Make it once and clone it: clones share statistics and memory.
+    ///
+    /// It is refused if an earlier plane of the family differs in whether it digests keys.
     pub fn plane<V: 'static>(
         &self,
         family: Family,
         options: Options<V>,
     ) -> Result<SubCache<V>, Error> {
         SubCache::new(self, family, options)
+    }
+
+    /// A [plane](Self::plane) that can be used only once it is given a tenant.
+    pub fn per_tenant<V: 'static>(
+        &self,
+        family: Family,
+        options: Options<V>,
+    ) -> Result<PerTenant<V>, Error> {
+        self.plane(family, options).map(PerTenant)
+    }
+
+    /// A subject that is the same in every family and tenant, such as a user. Its id is made as a
+    /// key is, so use `(tenant, user)` where ids repeat between tenants.
+    ///
+    /// ```
+    /// # use subcache::*;
+    /// # #[tokio::main] async fn main() -> Result<(), Error> {
+    /// # let client = Client::new(MemoryStore::new(), Keyspace::new("app", "")?);
+    /// # let logins = client.plane(Family::IDN, Options::new())?;
+    /// # let roles = client.plane(Family::ROLE, Options::new())?;
+    /// logins.set(Key::from("token").subject(client.subject("ada")?), &1).await?;
+    /// roles.set(Key::from("ada").subject(client.subject("ada")?), &2).await?;
+    ///
+    /// client.bump(&client.subject("ada")?).await?;
+    /// assert_eq!((logins.get("token").await?, roles.get("ada").await?), (None, None));
+    /// # Ok(()) }
+    /// ```
+    pub fn subject<'k>(&self, id: impl Into<Key<'k>>) -> Result<Subject, Error> {
+        let key = id.into().with_rest(false, |id| self.keyspace().subject_key(id))?;
+        Ok(Subject { fence: FenceId::from_key(&key).into_owned(), ttl: None })
+    }
+
+    /// Invalidates every entry that is tagged with the subject, and ends its generation.
+    pub async fn bump(&self, subject: &Subject) -> Result<(), Error> {
+        let span = tracing::debug_span!("subcache", operation = "bump");
+        invalidate::fence(&self.fences, &subject.fence).instrument(span).await
     }
 
     /// The keyspace that all of this client's keys lie in.
@@ -132,6 +172,18 @@ impl Client {
     /// A name that the store had to digest appears as `{<digest>}`.
     pub async fn census(&self) -> Result<BTreeMap<(String, Option<String>), u64>, Error> {
         inventory::census(&self.fences).await
+    }
+
+    /// Whether a scope has been written to since it was last cleared, and recently enough that it
+    /// may have a valid entry. It takes one read, and lets a tool notice a mistyped name.
+    pub async fn is_in_use(&self, scope: Scope<'_>) -> Result<bool, Error> {
+        exists(&self.fences, &FenceId::scope(self.keyspace(), scope)).await
+    }
+
+    /// The same for a subject: whether it has a counter.
+    pub async fn is_subject_in_use(&self, subject: &Subject) -> Result<bool, Error> {
+        subject.fence.check(self.keyspace())?;
+        exists(&self.fences, &subject.fence).await
     }
 
     /// Whether every server answers a read.

@@ -31,10 +31,15 @@ pub(super) async fn diagnose(fences: &Fences) -> Vec<Finding> {
 }
 
 pub(super) async fn ping(fences: &Fences) -> Result<()> {
-    let keys = FenceId::scope(&fences.keyspace, Scope::All).copies(fences.transport.stripes());
+    exists(fences, &FenceId::scope(&fences.keyspace, Scope::All)).await.map(drop)
+}
+
+/// Whether any stripe has the fence.
+pub(super) async fn exists(fences: &Fences, fence: &FenceId<'_>) -> Result<bool> {
+    let keys = fence.copies(fences.transport.stripes());
     let call = fences.transport.read(keys.iter().map(String::as_str));
     let answer = call.answer().await;
-    (0..keys.len()).try_for_each(|key| answer.value(key).map(drop))
+    (0..keys.len()).try_fold(false, |any, key| Ok(any | answer.value(key)?.is_some()))
 }
 
 async fn try_every_action(fences: &Fences) -> Result<String> {

@@ -13,6 +13,9 @@ const LONGEST_HOLD: Duration = Duration::from_secs(24 * 3600);
 
 /// Something whose keys a [`Hold`] can name: a [`SubCache`](crate::SubCache).
 pub trait Keyed {
+    /// Its type of key.
+    type Key;
+
     /// The key in the store.
     #[doc(hidden)]
     fn stored_key(&self, key: &Key<'_>) -> Result<String, Error>;
@@ -50,12 +53,14 @@ impl Hold {
     }
 
     /// Adds one entry of a plane in this keyspace.
-    pub fn key<'k>(self, plane: &impl Keyed, key: impl Into<Key<'k>>) -> Self {
+    pub fn key<'k, P: Keyed>(self, plane: &P, key: impl Into<Key<'k, P::Key>>) -> Self {
         let prefix = self.fences.keyspace.prefix(Scope::All);
-        self.with(plane.stored_key(&key.into()).and_then(|key| match key.starts_with(&prefix) {
-            true => Ok(Invalidation::key(&key)),
-            false => Err(Error::invalid("the plane belongs to another keyspace")),
-        }))
+        self.with(plane.stored_key(&Key::checked(key)).and_then(
+            |key| match key.starts_with(&prefix) {
+                true => Ok(Invalidation::key(&key)),
+                false => Err(Error::invalid("the plane belongs to another keyspace")),
+            },
+        ))
     }
 
     /// Adds every entry that is tagged with a subject.

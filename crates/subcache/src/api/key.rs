@@ -1,17 +1,19 @@
 //! What callers name: entries, and the subjects and groups that entries depend on.
 
-use std::borrow::Cow;
+use std::marker::PhantomData;
 use std::time::Duration;
 
 use derive_more::{Display, From, Into};
 use keyspace_core::{Auth, Resource, Rest};
 
+use super::to_key::{Name, Secret, Segments, ToKey};
 use crate::error::Error;
 use crate::fences::{FenceId, FenceTtl};
 
 /// An entry's logical key, with any settings for this one call.
 ///
-/// Text and arrays of segments convert into it, so most calls just pass those.
+/// Every [`ToKey`] value and any array of segments converts into it, so most calls just pass
+/// those. `K` is the plane's [type of key](crate::SubCache::keyed).
 ///
 /// ```
 /// # use std::time::Duration;
@@ -24,20 +26,18 @@ use crate::fences::{FenceId, FenceTtl};
 /// assert_eq!(roles.get(["u1", "project 7"]).await?, Some(true));
 /// # Ok(()) }
 /// ```
-#[derive(Clone, derive_more::Debug)]
+#[derive(derive_more::Debug)]
 #[debug("Key {{ .. }}")] // It may be a token.
-pub struct Key<'a> {
+pub struct Key<'a, K = AnyKey> {
     name: Name<'a>,
     /// Boxed, so that the common bare key is cheap to move.
     extras: Option<Box<Extras>>,
+    of: PhantomData<fn() -> K>,
 }
 
-#[derive(Clone)]
-enum Name<'a> {
-    Text(Cow<'a, str>),
-    Segments(Vec<&'a str>),
-    Response(Box<(Resource, Auth)>),
-}
+/// The type of key of a plane that takes every kind.
+#[derive(Clone, Copy, Debug)]
+pub enum AnyKey {}
 
 #[derive(Clone, Default)]
 struct Extras {
@@ -46,14 +46,29 @@ struct Extras {
     load_wait: Option<Duration>,
 }
 
-impl<'a> Key<'a> {
-    fn new(name: Name<'a>) -> Self {
-        Self { name, extras: None }
-    }
-
+impl Key<'_> {
     /// The key of a response in the `cache` family.
     pub fn response(url: &str, auth: Auth) -> Result<Self, Error> {
         Ok(Self::new(Name::Response(Box::new((Resource::new(url)?, auth)))))
+    }
+}
+
+impl<'a, K> Key<'a, K> {
+    #[inline]
+    fn new(name: Name<'a>) -> Self {
+        Self { name, extras: None, of: PhantomData }
+    }
+
+    /// The same key, borrowing nothing.
+    pub fn into_owned(self) -> Key<'static, K> {
+        Key { name: self.name.into_owned(), extras: self.extras, of: PhantomData }
+    }
+
+    /// What a caller gave, once the compiler has checked its type.
+    #[inline]
+    pub(super) fn checked(key: impl Into<Self>) -> Key<'a> {
+        let Self { name, extras, .. } = key.into();
+        Key { name, extras, of: PhantomData }
     }
 
     /// Tags the entry with a subject, so that it dies when the subject is bumped.
@@ -106,51 +121,82 @@ impl<'a> Key<'a> {
     #[inline]
     pub(super) fn with_rest<T>(&self, is_secret: bool, build: impl FnOnce(Rest<'_>) -> T) -> T {
         let segmented = if is_secret { Rest::Digested } else { Rest::Segments };
-        let text;
+        let (text, list);
         build(match &self.name {
             Name::Text(only) => {
                 text = [only.as_ref()];
                 segmented(&text)
             }
-            Name::Segments(segments) => segmented(segments),
+            Name::Segments(segments) => {
+                list = segments.list();
+                if segments.is_secret() { Rest::Digested(&list) } else { segmented(&list) }
+            }
             Name::Response(response) => Rest::Response(&response.0, &response.1),
         })
     }
 }
 
-macro_rules! keys_from {
-    ($($source:ty => $name:expr;)*) => {$(
-        impl<'a> From<$source> for Key<'a> {
-            fn from(source: $source) -> Self {
-                Self::new($name(source))
-            }
-        }
-    )*};
+impl<K> Clone for Key<'_, K> {
+    fn clone(&self) -> Self {
+        Self { name: self.name.clone(), extras: self.extras.clone(), of: PhantomData }
+    }
 }
 
-keys_from! {
-    &'a str => |text| Name::Text(Cow::Borrowed(text));
-    &&'a str => |text: &&'a str| Name::Text(Cow::Borrowed(*text));
-    &'a String => |text: &'a String| Name::Text(Cow::Borrowed(text));
-    String => |text| Name::Text(Cow::Owned(text));
-    &[&'a str] => |segments: &[&'a str]| Name::Segments(segments.into());
+impl<'a, T: ToKey + 'a> From<T> for Key<'a> {
+    #[inline]
+    fn from(value: T) -> Self {
+        Self::new(T::into_key_name(value))
+    }
 }
 
-impl<'a, const N: usize> From<[&'a str; N]> for Key<'a> {
-    fn from(segments: [&'a str; N]) -> Self {
+impl From<&[&str]> for Key<'_> {
+    fn from(list: &[&str]) -> Self {
+        let mut segments = Box::<Segments>::default();
+        list.iter().for_each(|segment| segments.push(segment));
+        Self::new(Name::Segments(segments))
+    }
+}
+
+impl<const N: usize> From<[&str; N]> for Key<'_> {
+    fn from(segments: [&str; N]) -> Self {
         Self::from(segments.as_slice())
     }
 }
 
-/// Something that entries depend on, such as a user. Made by [`subject`](crate::SubCache::subject).
+impl<'a, K: ToKey + 'a> From<K> for Key<'a, K> {
+    fn from(value: K) -> Self {
+        Self::new(K::into_key_name(value))
+    }
+}
+
+impl<'a, K: ToKey> From<&'a K> for Key<'a, K> {
+    fn from(value: &'a K) -> Self {
+        Self::new(K::key_name(value))
+    }
+}
+
+impl<'a> From<&'a str> for Key<'a, String> {
+    fn from(text: &'a str) -> Self {
+        Self::new(ToKey::key_name(text))
+    }
+}
+
+impl From<Secret<&str>> for Key<'_, Secret<String>> {
+    fn from(secret: Secret<&str>) -> Self {
+        Self::new(ToKey::key_name(&secret).into_owned())
+    }
+}
+
+/// Something that entries depend on, such as a user. Any plane of the keyspace can use it.
 ///
-/// It belongs to the family that made it, whatever the tenant, and any plane of the same
-/// keyspace can use it.
+/// [`Client::subject`](crate::Client::subject) names one for the whole keyspace, and
+/// [`SubCache::subject`](crate::SubCache::subject) one whose id is its family's own.
 #[derive(Clone, derive_more::Debug)]
 #[debug("Subject {{ .. }}")]
 pub struct Subject {
     pub(super) fence: FenceId<'static>,
-    pub(super) ttl: FenceTtl,
+    /// That of its family's plane, if it has a family.
+    pub(super) ttl: Option<FenceTtl>,
 }
 
 /// A named set of entries of one family and tenant. Made by [`group`](crate::SubCache::group).

@@ -158,14 +158,19 @@ impl<V> Options<V> {
         Self { settings, codec: Box::new(codec), near: None }
     }
 
+    /// These options with another codec, as for ones that came from configuration.
+    pub fn codec(self, codec: impl Codec<V>) -> Self {
+        Self { codec: Box::new(codec), ..self }
+    }
+
     /// The TTL of entries. A key or a loader can ask for less, but not for more.
     pub fn ttl(mut self, ttl: Duration) -> Self {
         self.settings.expiry.ttl = Some(ttl);
         self
     }
 
-    /// Whether keys are stored as digests. On for the `idn` family and off for others by
-    /// default; turn it on wherever keys are secrets.
+    /// Whether every key is stored as a digest, as a [`Secret`](crate::Secret) always is. On for
+    /// the `idn` family and off for others by default. A family's planes must agree.
     pub fn digest_keys(mut self, digest: bool) -> Self {
         self.settings.digest_keys = Some(digest);
         self

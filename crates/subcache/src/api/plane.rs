@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 use tracing::Instrument;
 
 use super::codec::Codec;
+use super::families::Families;
 use super::options::LONGEST_WAIT;
 use super::{Key, Loaded, Options};
 use crate::entries::{Entries, Lookup, Target};
@@ -27,6 +28,7 @@ pub(super) struct Plane<V> {
     pub(super) loader: Loader,
     pub(super) codec: Box<dyn Codec<V>>,
     pub(super) copies: Copies<V>,
+    pub(super) families: Arc<Families>,
     digests_keys: bool,
     max_value_bytes: usize,
     /// How many more writes to decode again. A type that cannot read what it writes shows at once,
@@ -61,7 +63,7 @@ pub(super) struct Misses<V> {
 impl<V: 'static> Plane<V> {
     pub(super) fn new(
         (fences, flights, memory): (Arc<Fences>, Arc<Flights>, Option<Arc<LocalMemory>>),
-        family: Family,
+        (families, family): (Arc<Families>, Family),
         Options { settings, codec, near }: Options<V>,
     ) -> Result<Self> {
         settings.validate()?;
@@ -72,13 +74,14 @@ impl<V: 'static> Plane<V> {
             );
         }
         let digests_keys = settings.digest_keys.unwrap_or(family == Family::IDN);
+        families.agree(&family, digests_keys)?;
         let meter = Meter::new(fences.transport.store().name(), family.clone());
         let encoding = Encoding::new(codec.name(), settings.schema);
         let entries = Entries::new(fences, family, settings.expiry, encoding);
         let loader = Loader::new(entries, flights, meter, settings.timing);
         let (max_value_bytes, unproven_writes) = (settings.max_value_bytes, PROVING_WRITES.into());
         let copies = Copies::new(memory, near);
-        Ok(Self { loader, codec, copies, digests_keys, max_value_bytes, unproven_writes })
+        Ok(Self { loader, codec, copies, families, digests_keys, max_value_bytes, unproven_writes })
     }
 
     #[inline]
@@ -98,9 +101,9 @@ impl<V: 'static> Plane<V> {
     }
 
     #[inline]
-    pub(super) fn decode(&self, lookup: &mut Lookup) -> Option<V> {
+    pub(super) fn decode(&self, target: &Target, lookup: &mut Lookup) -> Option<V> {
         lookup.decode(|payload| {
-            let value = self.codec.decode(payload);
+            let value = self.codec.decode_for(target.entry().as_bytes(), payload);
             if value.is_none() {
                 self.unproven_writes.store(PROVING_WRITES, Relaxed);
             }
@@ -108,9 +111,9 @@ impl<V: 'static> Plane<V> {
         })
     }
 
-    pub(super) fn encode(&self, value: &V) -> Result<Vec<u8>> {
+    pub(super) fn encode(&self, entry: &str, value: &V) -> Result<Vec<u8>> {
         let mut payload = Vec::with_capacity(512);
-        self.codec.encode(value, &mut payload).map_err(|source| {
+        self.codec.encode_for(entry.as_bytes(), value, &mut payload).map_err(|source| {
             Error::caused_by(ErrorKind::InvalidInput, "the value cannot be encoded", source)
         })?;
         let (len, limit) = (payload.len(), self.max_value_bytes);
@@ -119,7 +122,7 @@ impl<V: 'static> Plane<V> {
         }
         let unproven = self.unproven_writes.load(Relaxed);
         if unproven > 0 {
-            self.codec.decode(&payload).ok_or_else(|| {
+            self.codec.decode_for(entry.as_bytes(), &payload).ok_or_else(|| {
                 Error::invalid("the value cannot be decoded from its own encoding")
             })?;
             self.unproven_writes.store(unproven - 1, Relaxed);
@@ -175,8 +178,8 @@ impl<V: 'static> Plane<V> {
         key: &Key<'_>,
         is_fresh: impl Fn(&V) -> bool,
     ) -> Result<Option<V>> {
-        let Some(value) = candidate.value(|payload| self.codec.decode(payload)).filter(is_fresh)
-        else {
+        let decode = |payload: &[u8]| self.codec.decode_for(candidate.copy().key(), payload);
+        let Some(value) = candidate.value(decode).filter(is_fresh) else {
             return Ok(None);
         };
         if let Some(tracker) = Tracker::current() {
@@ -212,10 +215,10 @@ impl<V: 'static> Plane<V> {
     #[inline]
     async fn read(&self, target: &Target, staleness: Duration) -> Result<(Option<V>, Lookup)> {
         let Loader { entries, meter, .. } = &self.loader;
-        let read = pin!(self.copies.read(entries, target, |lookup| self.decode(lookup)));
+        let read = pin!(self.copies.read(entries, target, |lookup| self.decode(target, lookup)));
         let (mut value, lookup) = meter.counted(read.instrument(meter.span("get")).await)?;
         if value.is_none() && !staleness.is_zero() && entries.is_usable(&lookup, staleness) {
-            value = self.codec.decode(lookup.payload());
+            value = self.codec.decode_for(target.entry().as_bytes(), lookup.payload());
         }
         Ok((value, lookup))
     }
@@ -327,12 +330,12 @@ impl<V: 'static> Plane<V> {
         &self,
         tenant: Option<&Tenant>,
         key: Key<'_>,
-        payload: Result<Vec<u8>>,
+        encode: impl FnOnce(&str) -> Result<Vec<u8>>,
     ) -> Result<()> {
         let Loader { entries, meter, .. } = &self.loader;
         let error = match self.target(self.entry_key(tenant, &key)?, tenant, &key) {
             Ok(target) => {
-                let stored = match payload {
+                let stored = match encode(target.entry()) {
                     _ if target.ttl == Some(Duration::ZERO) => {
                         Box::pin(entries.remove(target.entry())).await.map(|()| None)
                     }
@@ -413,7 +416,7 @@ impl<V: 'static> Plane<V> {
         &self,
         (misses, caller): (Misses<V>, Caller),
         is_fresh: impl Fn(&V) -> bool,
-        loader: impl FnOnce(Option<&[u8]>) -> F,
+        loader: impl FnOnce(Option<(&str, &[u8])>) -> F,
     ) -> Result<V, LoadError<E>> {
         let span = self.loader.meter.span("load");
         let load = |fill: &Fill<'_>, _| one(loader(fill.previous(0)));
@@ -429,8 +432,8 @@ impl<V: 'static> Plane<V> {
         loader: impl FnOnce(&Fill<'_>, Vec<usize>) -> F,
     ) -> Result<SmallVec<[Option<V>; 1]>, LoadError<E>> {
         let mut fill = Fill::new(&self.loader, keys, terms, caller);
-        let mut accept = |index: usize, payload: &[u8]| {
-            let value = self.codec.decode(payload).filter(&is_fresh);
+        let mut accept = |index: usize, entry: &str, payload: &[u8]| {
+            let value = self.codec.decode_for(entry.as_bytes(), payload).filter(&is_fresh);
             value.map(|value| values[index] = Some(value)).is_some()
         };
         let error = match fill.acquire(&mut accept).await {
@@ -443,10 +446,10 @@ impl<V: 'static> Plane<V> {
                 (_, None) => return Ok(values),
                 (expected, Some(Ok(loaded))) if loaded.len() == expected => {
                     let mut loaded = loaded.into_iter();
-                    let draft = |index: usize| {
+                    let draft = |index: usize, entry: &str| {
                         let loaded = loaded.next().expect("there is one for each missing key");
-                        let (value, draft) = loaded.split(|value| self.encode(value));
-                        values[index] = Some(value);
+                        let (value, draft) = loaded.split(|value| self.encode(entry, value));
+                        values[index] = value;
                         draft
                     };
                     fill.store(draft).await;

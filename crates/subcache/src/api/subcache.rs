@@ -1,3 +1,4 @@
+use std::marker::PhantomData;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -7,7 +8,10 @@ use tracing::Instrument;
 
 use super::hold::Keyed;
 use super::plane::{First, Plane, one};
-use super::{Client, Explanation, Generation, Group, Key, Loaded, Options, Subject, batch};
+use super::{
+    AnyKey, Client, Explanation, Generation, Group, Key, Loaded, Options, Subject, ToKey, amend,
+    batch,
+};
 use crate::entries::Entries;
 use crate::error::{Error, LoadError};
 use crate::fences::{Epoch, FenceId, FenceTtl, Fences, Invalidation, invalidate};
@@ -18,75 +22,108 @@ use crate::store::Bytes;
 
 /// One plane: a family of entries with values of type `V`, perhaps narrowed to a tenant.
 ///
-/// Made by [`Client::plane`]. Clones are cheap.
+/// Made by [`Client::plane`], or by a [`PerTenant`](crate::PerTenant). Clones are cheap.
 ///
 /// ```
 /// # use subcache::*;
 /// # #[tokio::main] async fn main() -> Result<(), Error> {
 /// let client = Client::new(MemoryStore::new(), Keyspace::new("app", "")?);
-/// let plans: SubCache<String> = client.plane(Family::new("plan")?, Options::new())?;
+/// let prices: SubCache<u32> = client.plane(Family::new("price")?, Options::new())?;
 ///
-/// plans.tenant("acme")?.set("current", &"gold".into()).await?;
-/// assert_eq!(plans.tenant("acme")?.get("current").await?.as_deref(), Some("gold"));
-/// assert_eq!(plans.tenant("globex")?.get("current").await?, None);
+/// let look_up = async || -> Result<_, Error> { Ok(40) };
+/// assert_eq!(prices.fetch(("gold", 12), look_up).await?, 40);
+/// assert_eq!(prices.get(("gold", 12)).await?, Some(40));
 /// # Ok(()) }
 /// ```
 #[derive(derive_more::Debug)]
 #[debug("SubCache {{ keyspace: {:?}, scope: {:?}, .. }}", self.fences().keyspace, self.scope())]
-pub struct SubCache<V> {
+pub struct SubCache<V, K = AnyKey> {
     plane: Arc<Plane<V>>,
     tenant: Option<Tenant>,
+    keys: PhantomData<fn() -> K>,
+}
+
+impl<V> SubCache<V> {
+    pub(super) fn new(client: &Client, family: Family, options: Options<V>) -> Result<Self, Error>
+    where
+        V: 'static,
+    {
+        let Client { fences, flights, memory, families } = client.clone();
+        let plane = Plane::new((fences, flights, memory), (families, family), options)?;
+        Ok(Self { plane: Arc::new(plane), tenant: None, keys: PhantomData })
+    }
+
+    /// This plane, taking only keys of type `K`, by value or by reference.
+    pub fn keyed<K: ToKey>(self) -> SubCache<V, K> {
+        SubCache { plane: self.plane, tenant: self.tenant, keys: PhantomData }
+    }
 }
 
 /// Reading and writing.
-impl<V: 'static> SubCache<V> {
-    pub(super) fn new(client: &Client, family: Family, options: Options<V>) -> Result<Self, Error> {
-        let plane = Plane::new(
-            (client.fences.clone(), client.flights.clone(), client.memory.clone()),
-            family,
-            options,
-        )?;
-        Ok(Self { plane: Arc::new(plane), tenant: None })
-    }
-
+impl<V: 'static, K> SubCache<V, K> {
     /// The value, if its entry is still valid.
     ///
     /// Anything doubtful is `Ok(None)`. A store that cannot be reached is an error.
-    pub async fn get<'k>(&self, key: impl Into<Key<'k>>) -> Result<Option<V>, Error> {
+    pub async fn get<'k>(&self, key: impl Into<Key<'k, K>>) -> Result<Option<V>, Error> {
         let _timer = self.meter().time("get");
-        self.plane.get(self.tenant.as_ref(), &key.into()).await
+        self.plane.get(self.tenant.as_ref(), &Key::checked(key)).await
     }
 
     /// The values of several keys, in their order.
-    pub fn get_many<'k, K: Into<Key<'k>>>(
+    pub fn get_many<'k, Q: Into<Key<'k, K>>>(
         &self,
-        keys: impl IntoIterator<Item = K>,
+        keys: impl IntoIterator<Item = Q>,
     ) -> impl Future<Output = Result<Vec<Option<V>>, Error>> {
         // A future that held the caller's iterator could seldom be spawned.
-        let keys: Vec<Key<'k>> = keys.into_iter().map(Into::into).collect();
+        let keys: Vec<Key<'k>> = keys.into_iter().map(Key::checked).collect();
         batch::get(&self.plane, self.tenant.as_ref(), keys)
     }
 
-    /// The cached value, or else the loader's.
+    /// The cached value, or else the loader's. Its error is the loader's own, so `?` works on it.
     ///
     /// One caller loads, across all processes, while the others wait. A value that was
     /// invalidated while it was loading goes to its own caller but is never served to a later
     /// one. If the store is down or the value cannot be stored, the caller still gets it; that
     /// is counted. The value dies with any cached value that the loader reads through the same
     /// client. The loader must not block its thread, or its lease cannot be renewed.
+    pub async fn fetch<'k, L, E, F>(
+        &self,
+        key: impl Into<Key<'k, K>>,
+        loader: impl FnOnce() -> F,
+    ) -> Result<V, E>
+    where
+        F: Future<Output = Result<L, E>>,
+        L: Into<Loaded<V>>,
+        E: From<Error>,
+    {
+        self.get_or_load(key, loader).await.map_err(LoadError::flatten)
+    }
+
+    /// The values of several keys, in their order, and `None` for each that the source lacks.
     ///
-    /// ```
-    /// # use subcache::*;
-    /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    /// # let client = Client::new(MemoryStore::new(), Keyspace::new("app", "")?);
-    /// let quotas: SubCache<u32> = client.plane(Family::new("quota")?, Options::new())?;
-    /// assert_eq!(quotas.get_or_load("u1", || async { "40".parse::<u32>() }).await?, 40);
-    /// assert_eq!(quotas.get("u1").await?, Some(40));
-    /// # Ok(()) }
-    /// ```
+    /// The loader is called at most once, with the keys that are missing or due for a refresh. It
+    /// returns a map, or any pairs of a key and its value. What it leaves out is not cached.
+    pub fn fetch_many<'k, 'r, Q, R, L, E, M, F>(
+        &self,
+        keys: impl IntoIterator<Item = Q>,
+        loader: impl FnOnce(Vec<Q>) -> F,
+    ) -> impl Future<Output = Result<Vec<Option<V>>, E>>
+    where
+        Q: Into<Key<'k, K>> + Clone,
+        R: Into<Key<'r, K>>,
+        F: Future<Output = Result<M, E>>,
+        M: IntoIterator<Item = (R, L)>,
+        L: Into<Loaded<V>>,
+        E: From<Error>,
+        V: Clone,
+    {
+        batch::fetch(&self.plane, self.tenant.as_ref(), keys.into_iter().collect(), loader)
+    }
+
+    /// [`fetch`](Self::fetch) for a loader whose error has no room for the cache's.
     pub async fn get_or_load<'k, L, E, F>(
         &self,
-        key: impl Into<Key<'k>>,
+        key: impl Into<Key<'k, K>>,
         loader: impl FnOnce() -> F,
     ) -> Result<V, LoadError<E>>
     where
@@ -94,7 +131,7 @@ impl<V: 'static> SubCache<V> {
         L: Into<Loaded<V>>,
     {
         let _timer = self.meter().time("get_or_load");
-        let first = self.plane.first(self.tenant.as_ref(), key.into(), |_| true);
+        let first = self.plane.first(self.tenant.as_ref(), Key::checked(key), |_| true);
         match first.await.map_err(LoadError::Invalid)? {
             First::Hit(value) => Ok(value),
             First::Pending(miss) => {
@@ -109,7 +146,7 @@ impl<V: 'static> SubCache<V> {
     /// [stale value](crate::Options::stale_while_revalidate), can run in the background.
     pub async fn get_or_load_owned<'k, L, E, F>(
         &self,
-        key: impl Into<Key<'k>>,
+        key: impl Into<Key<'k, K>>,
         loader: impl FnOnce() -> F + Send + 'static,
     ) -> Result<V, LoadError<E>>
     where
@@ -119,7 +156,7 @@ impl<V: 'static> SubCache<V> {
         V: Send + Sync,
     {
         let _timer = self.meter().time("get_or_load");
-        let first = self.plane.first(self.tenant.as_ref(), key.into(), |_| true);
+        let first = self.plane.first(self.tenant.as_ref(), Key::checked(key), |_| true);
         let mut miss = match first.await.map_err(LoadError::Invalid)? {
             First::Hit(value) => return Ok(value),
             First::Pending(miss) => miss,
@@ -147,7 +184,7 @@ impl<V: 'static> SubCache<V> {
     /// if the loader fails. A failure is its caller's alone: the next waiter takes over.
     pub async fn get_or_reload<'k, L, E, F>(
         &self,
-        key: impl Into<Key<'k>>,
+        key: impl Into<Key<'k, K>>,
         is_fresh: impl Fn(&V) -> bool,
         loader: impl FnOnce(Option<V>) -> F,
     ) -> Result<V, LoadError<E>>
@@ -156,69 +193,87 @@ impl<V: 'static> SubCache<V> {
         L: Into<Loaded<V>>,
     {
         let _timer = self.meter().time("get_or_load");
-        let first = self.plane.first(self.tenant.as_ref(), key.into(), &is_fresh);
+        let first = self.plane.first(self.tenant.as_ref(), Key::checked(key), &is_fresh);
         let miss = match first.await.map_err(LoadError::Invalid)? {
             First::Hit(value) => return Ok(value),
             First::Pending(miss) => miss,
         };
-        let load = |old: Option<&[u8]>| loader(old.and_then(|old| self.plane.codec.decode(old)));
+        let load = |old: Option<(&str, &[u8])>| {
+            loader(old.and_then(|(entry, old)| self.plane.codec.decode_for(entry.as_bytes(), old)))
+        };
         Box::pin(self.plane.fill_one((*miss, Caller::Private), is_fresh, load)).await
     }
 
-    /// The values of several keys, in their order.
-    ///
-    /// The loader is called at most once, with the keys that are missing or due for a refresh,
-    /// and returns one value for each in the same order. To cache "not found", make `V` an
-    /// `Option`.
-    pub fn get_many_or_load<'k, K, L, E, F>(
+    /// [`fetch_many`](Self::fetch_many) for a loader that returns one value for each key, in the
+    /// order of the keys. A database seldom does.
+    pub fn get_many_or_load<'k, Q, L, E, F>(
         &self,
-        keys: impl IntoIterator<Item = K>,
-        loader: impl FnOnce(Vec<K>) -> F,
+        keys: impl IntoIterator<Item = Q>,
+        loader: impl FnOnce(Vec<Q>) -> F,
     ) -> impl Future<Output = Result<Vec<V>, LoadError<E>>>
     where
-        K: Into<Key<'k>> + Clone,
+        Q: Into<Key<'k, K>> + Clone,
         F: Future<Output = Result<Vec<L>, E>>,
         L: Into<Loaded<V>>,
         V: Clone,
     {
-        batch::get_or_load(&self.plane, self.tenant.as_ref(), keys.into_iter().collect(), loader)
+        let keys = keys.into_iter().collect();
+        let values = batch::get_or_load(&self.plane, self.tenant.as_ref(), keys, loader);
+        async { Ok(values.await?.into_iter().flatten().collect()) }
     }
 
     /// Stores a value. If it is refused, the key's old value is removed.
     ///
     /// A value that was read before an invalidation can be stored after it. To fill the cache
-    /// from a database, use [`get_or_load`](Self::get_or_load).
-    pub async fn set<'k>(&self, key: impl Into<Key<'k>>, value: &V) -> Result<(), Error> {
-        let set = pin!(self.plane.set(self.tenant.as_ref(), key.into(), self.plane.encode(value)));
+    /// from a database, use [`fetch`](Self::fetch).
+    pub async fn set<'k>(&self, key: impl Into<Key<'k, K>>, value: &V) -> Result<(), Error> {
+        let encode = |entry: &str| self.plane.encode(entry, value);
+        let set = pin!(self.plane.set(self.tenant.as_ref(), Key::checked(key), encode));
         self.meter().observe("set", set).await
     }
 
     /// Stores several values; of those with the same key, the last.
     ///
     /// A refused value does not stop the others. The first error is returned.
-    pub fn set_many<'k, 'v, K: Into<Key<'k>>>(
+    pub fn set_many<'k, 'v, Q: Into<Key<'k, K>>>(
         &self,
-        entries: impl IntoIterator<Item = (K, &'v V)>,
+        entries: impl IntoIterator<Item = (Q, &'v V)>,
     ) -> impl Future<Output = Result<(), Error>> {
-        let entries = entries.into_iter().map(|(key, value)| (key.into(), value)).collect();
+        let entries = entries.into_iter().map(|(key, value)| (Key::checked(key), value)).collect();
         batch::set(&self.plane, self.tenant.as_ref(), entries)
     }
 
+    /// Removes a valid entry and returns its value. Of all who take it, in any process, at most one
+    /// gets it. After an error it may be gone, with nobody having got it.
+    pub async fn take<'k>(&self, key: impl Into<Key<'k, K>>) -> Result<Option<V>, Error> {
+        let take = pin!(amend::take(&self.plane, self.tenant.as_ref(), Key::checked(key)));
+        self.meter().observe("take", take).await
+    }
+
+    /// Restarts the TTL that a valid entry was stored with, and says whether there was one.
+    ///
+    /// The entry still expires with what its loader read. What was loaded from it is loaded again.
+    pub async fn touch<'k>(&self, key: impl Into<Key<'k, K>>) -> Result<bool, Error> {
+        let touch = pin!(amend::touch(&self.plane, self.tenant.as_ref(), Key::checked(key)));
+        self.meter().observe("touch", touch).await
+    }
+
     /// Removes an entry, and keeps any load of it that is under way from being stored.
-    pub async fn invalidate<'k>(&self, key: impl Into<Key<'k>>) -> Result<(), Error> {
-        let keys = self.meter().counted(self.plane.entry_key(self.tenant.as_ref(), &key.into()))?;
+    pub async fn invalidate<'k>(&self, key: impl Into<Key<'k, K>>) -> Result<(), Error> {
+        let keys =
+            self.meter().counted(self.plane.entry_key(self.tenant.as_ref(), &Key::checked(key)))?;
         self.plane.loader.forget_failures(&keys[0]);
         self.meter().observe("invalidate", self.entries().remove(&keys[0])).await
     }
 
     /// Removes several entries. A key that is refused does not stop the others.
-    pub fn invalidate_many<'k, K: Into<Key<'k>>>(
+    pub fn invalidate_many<'k, Q: Into<Key<'k, K>>>(
         &self,
-        keys: impl IntoIterator<Item = K>,
+        keys: impl IntoIterator<Item = Q>,
     ) -> impl Future<Output = Result<(), Error>> {
         let (mut items, mut refusal) = (Vec::new(), Ok(()));
         for key in keys {
-            match self.stored_key(&key.into()) {
+            match self.stored_key(&Key::checked(key)) {
                 Ok(key) => items.push(Invalidation::key(&key)),
                 Err(error) => refusal = refusal.and(Err(error)),
             }
@@ -228,17 +283,17 @@ impl<V: 'static> SubCache<V> {
     }
 
     /// Reads a key from the store, past any local copy, and says what decided the result.
-    pub async fn explain<'k>(&self, key: impl Into<Key<'k>>) -> Result<Explanation<V>, Error> {
-        let (tenant, key) = (self.tenant.as_ref(), key.into());
+    pub async fn explain<'k>(&self, key: impl Into<Key<'k, K>>) -> Result<Explanation<V>, Error> {
+        let (tenant, key) = (self.tenant.as_ref(), Key::checked(key));
         let target = self.plane.target(self.plane.entry_key(tenant, &key)?, tenant, &key)?;
         let mut lookup = self.entries().read(&target).await?;
-        let value = self.plane.decode(&mut lookup);
+        let value = self.plane.decode(&target, &mut lookup);
         Explanation::new(self.fences(), &target, lookup, value).await
     }
 }
 
 /// Scopes, subjects, groups and epochs.
-impl<V> SubCache<V> {
+impl<V, K> SubCache<V, K> {
     #[inline]
     fn meter(&self) -> &Meter {
         &self.plane.loader.meter
@@ -252,16 +307,25 @@ impl<V> SubCache<V> {
         &self.entries().fences
     }
 
+    fn with_tenant(&self, tenant: Option<Tenant>) -> Self {
+        Self { plane: self.plane.clone(), tenant, keys: PhantomData }
+    }
+
     /// This plane, narrowed to a tenant in place of any that it had. It does no I/O.
     pub fn tenant(&self, tenant: &str) -> Result<Self, Error> {
-        Ok(Self { plane: self.plane.clone(), tenant: Some(Tenant::new(tenant)?) })
+        Ok(self.with_tenant(Some(Tenant::new(tenant)?)))
     }
 
     /// The client that made this plane, which clears, purges and counts any scope.
     pub fn client(&self) -> Client {
         let (flights, memory) =
             (self.plane.loader.flights.clone(), self.plane.copies.memory.clone());
-        Client { fences: self.fences().clone(), flights, memory }
+        Client {
+            fences: self.fences().clone(),
+            flights,
+            memory,
+            families: self.plane.families.clone(),
+        }
     }
 
     /// This plane's family, or its tenant in that family.
@@ -296,22 +360,30 @@ impl<V> SubCache<V> {
         self.meter().stats(backlog.len() as u64, backlog.dropped())
     }
 
-    /// A subject of this plane's family, such as a user id. The id is stored as it is, so it
-    /// must not be a secret.
+    /// A subject of this plane's family. Another family's of the same id is another subject, so
+    /// name a user with [`Client::subject`]. The id is stored as it is, and must not be a secret.
     pub fn subject(&self, id: &str) -> Result<Subject, Error> {
         let fence = FenceId::subject(&self.fences().keyspace, &self.entries().family, id)?;
-        Ok(Subject { fence, ttl: FenceTtl::outlasting(self.entries().expiry.ttl, Duration::ZERO) })
+        Ok(Subject { fence, ttl: Some(self.counter_ttl()) })
+    }
+
+    fn counter_ttl(&self) -> FenceTtl {
+        FenceTtl::outlasting(self.entries().expiry.ttl, Duration::ZERO)
+    }
+
+    fn ttl_of(&self, subject: &Subject) -> FenceTtl {
+        subject.ttl.unwrap_or_else(|| self.counter_ttl())
     }
 
     /// The least life of a counter that [`generation`](Self::generation) reads or a bump
     /// creates: twice the plane's TTL, rounded up to a second.
     pub fn generation_ttl(&self) -> Option<Duration> {
-        FenceTtl::outlasting(self.entries().expiry.ttl, Duration::ZERO).granted
+        self.counter_ttl().granted
     }
 
     /// The subject's present generation. Its counter is created if it is missing.
     pub async fn generation(&self, subject: &Subject) -> Result<Generation, Error> {
-        let read = self.fences().generation(&subject.fence, subject.ttl);
+        let read = self.fences().generation(&subject.fence, self.ttl_of(subject));
         let found = self.meter().observe("generation", read).await;
         self.track(subject, found.as_ref().map(|(_, stamp)| *stamp)).await;
         Ok(found?.0.into())
@@ -338,13 +410,13 @@ impl<V> SubCache<V> {
         }
     }
 
-    /// Invalidates every entry that is tagged with the subject, in every family and tenant.
+    /// [Bumps](Client::bump) the subject.
     ///
     /// Returns the new generation. On a full server, that is one which is never current.
     pub async fn bump_generation(&self, subject: &Subject) -> Result<Generation, Error> {
         let bump = self
             .meter()
-            .observe("bump", invalidate::bump(self.fences(), &subject.fence, subject.ttl));
+            .observe("bump", invalidate::bump(self.fences(), &subject.fence, self.ttl_of(subject)));
         Ok(bump.await?.map_or(Generation::NEVER_CURRENT, Generation::from))
     }
 
@@ -404,14 +476,16 @@ impl<V> SubCache<V> {
     }
 }
 
-impl<V: 'static> Keyed for SubCache<V> {
+impl<V: 'static, K> Keyed for SubCache<V, K> {
+    type Key = K;
+
     fn stored_key(&self, key: &Key<'_>) -> Result<String, Error> {
         Ok(self.plane.entry_key(self.tenant.as_ref(), key)?[0].into())
     }
 }
 
-impl<V> Clone for SubCache<V> {
+impl<V, K> Clone for SubCache<V, K> {
     fn clone(&self) -> Self {
-        Self { plane: self.plane.clone(), tenant: self.tenant.clone() }
+        self.with_tenant(self.tenant.clone())
     }
 }

@@ -1,5 +1,6 @@
 //! Validated reads, writes and removal of entries, as bytes.
 
+pub(crate) mod amend;
 mod family;
 pub(crate) mod inventory;
 mod lookup;

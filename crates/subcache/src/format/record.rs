@@ -248,6 +248,16 @@ pub(crate) fn entry(
     })
 }
 
+/// An entry that has been checked before, with another deadline and nothing else changed.
+pub(crate) fn with_deadline(key: KeyHash, entry: &[u8], deadline: Timestamp) -> Bytes {
+    let (encoding, rest) = entry[ENVELOPE..].split_at(4);
+    key.wrap(entry[0], entry.len() - ENVELOPE, |out| {
+        out.put_slice(encoding);
+        out.put_uint_le(deadline.0, 6);
+        out.put_slice(&rest[6..]);
+    })
+}
+
 pub(crate) fn lease(key: KeyHash, token: u64, carried: &[u8]) -> Bytes {
     key.wrap(LEASE, 8 + carried.len(), |out| {
         out.put_u64_le(token);

@@ -41,8 +41,8 @@ pub(crate) struct Terms {
     pub(crate) lease: Duration,
 }
 
-/// The keys of one call. Wherever a value turns up, `accept` is given its key's index and its
-/// bytes, and says whether it could use them.
+/// The keys of one call. Wherever a value turns up, `accept` is given its key's index, the
+/// full key and its bytes, and says whether it could use them.
 pub(crate) struct Fill<'a> {
     loader: &'a Loader,
     keys: Vec<Pending>,
@@ -111,7 +111,7 @@ impl<'a> Fill<'a> {
     /// if their source is failing.
     pub(crate) async fn acquire(
         &mut self,
-        mut accept: impl FnMut(usize, &[u8]) -> bool,
+        mut accept: impl FnMut(usize, &str, &[u8]) -> bool,
     ) -> Option<Vec<usize>> {
         if let Some((parent, _)) = &self.parent {
             let own = self.keys.iter_mut().filter(|key| parent.is_within_load_of(key.target.hash));
@@ -138,7 +138,7 @@ impl<'a> Fill<'a> {
 
     /// Nobody waits for one key while holding another, so batches neither deadlock nor hold up
     /// those who want only their other keys.
-    async fn take_leases(&mut self, accept: &mut impl FnMut(usize, &[u8]) -> bool) -> bool {
+    async fn take_leases(&mut self, accept: &mut impl FnMut(usize, &str, &[u8]) -> bool) -> bool {
         let (loader, fences, wait) = (self.loader, &self.loader.entries.fences, self.terms.wait);
         let fraction = || fences.random.fraction(fences.now());
         let (began, mut pause) = (Instant::now(), FIRST_POLL);
@@ -203,7 +203,7 @@ impl<'a> Fill<'a> {
         &mut self,
         awaited: Vec<(usize, Flight)>,
         wait: Duration,
-        accept: &mut impl FnMut(usize, &[u8]) -> bool,
+        accept: &mut impl FnMut(usize, &str, &[u8]) -> bool,
     ) {
         let flights = awaited.iter().map(|(_, flight)| flight);
         // Only a call inside a loader can be what another load is waiting for.
@@ -233,7 +233,8 @@ impl<'a> Fill<'a> {
         }
         for (index, flight) in awaited {
             let payload = flight.payload(self.terms.began, self.loader.entries.encoding);
-            if self.keys[index].is_missing() && payload.is_some_and(|bytes| accept(index, bytes)) {
+            let key = &self.keys[index];
+            if key.is_missing() && payload.is_some_and(|it| accept(index, key.target.entry(), it)) {
                 self.keys[index].need = Need::Nothing;
                 self.parent().inspect(|parent| parent.spoil(NotStored::InnerNotStored));
             }
@@ -241,12 +242,13 @@ impl<'a> Fill<'a> {
         self.read_again(accept).await;
     }
 
-    async fn read_again(&mut self, accept: &mut impl FnMut(usize, &[u8]) -> bool) {
+    async fn read_again(&mut self, accept: &mut impl FnMut(usize, &str, &[u8]) -> bool) {
         let (loader, entries) = (self.loader, &self.loader.entries);
         let lookups = each(&mut self.keys, |key| loader.read_again(key)).await;
         for (index, (key, lookup)) in self.keys.iter_mut().zip(lookups).enumerate() {
             let Some(lookup) = lookup else { continue };
-            if lookup.status.miss.is_some() || !accept(index, lookup.payload()) {
+            if lookup.status.miss.is_some() || !accept(index, key.target.entry(), lookup.payload())
+            {
                 key.seen = Snapshot::new(entries, &key.target, &lookup);
                 continue;
             }
@@ -261,14 +263,14 @@ impl<'a> Fill<'a> {
         each(&mut self.keys, |key| self.loader.release(key)).await;
     }
 
-    /// What a key held when it was last read, if that was valid but not accepted.
-    pub(crate) fn previous(&self, index: usize) -> Option<&[u8]> {
+    /// A full key and what it held when it was last read, if that was valid but not accepted.
+    pub(crate) fn previous(&self, index: usize) -> Option<(&str, &[u8])> {
         let key = &self.keys[index];
         let seen = key
             .seen
             .as_ref()
             .filter(|_| key.lease.as_ref().is_none_or(|lease| lease.carries_valid_entry));
-        Some(seen?.valid()?.1)
+        Some((key.target.entry(), seen?.valid()?.1))
     }
 
     /// Runs the load, and keeps its keys until it ends or times out. Only a background load is
@@ -316,7 +318,7 @@ impl<'a> Fill<'a> {
     }
 
     /// Stores the loaded values that have a lease, and shares them with those who wait.
-    pub(crate) async fn store(mut self, draft: impl FnMut(usize) -> Draft) {
+    pub(crate) async fn store(mut self, draft: impl FnMut(usize, &str) -> Draft) {
         let Some((tick, _, reads)) = self.load.take() else { return };
         self.loader.failures.clear(|| self.identity());
         let parent = self.parent.as_ref().map(|(parent, _)| &**parent);
@@ -333,7 +335,10 @@ impl<'a> Fill<'a> {
 
     /// After a failed load, or in place of one, serves what the store still vouches for. Says
     /// whether every key has a value.
-    pub(crate) async fn fall_back(mut self, mut accept: impl FnMut(usize, &[u8]) -> bool) -> bool {
+    pub(crate) async fn fall_back(
+        mut self,
+        mut accept: impl FnMut(usize, &str, &[u8]) -> bool,
+    ) -> bool {
         let (loader, has_loaded) = (self.loader, self.load.is_some());
         if let Some((_, began, reads)) = self.load.take() {
             loader.meter.count(Event::LoadFailure);
@@ -348,7 +353,9 @@ impl<'a> Fill<'a> {
         let began = loader.flights.tick();
         let lookups = each(&mut self.keys, |key| loader.fall_back(key)).await;
         let found = lookups.into_iter().enumerate().map(|(index, lookup)| {
-            let copy = |bytes: &[u8]| accept(index, bytes).then(|| Bytes::copy_from_slice(bytes));
+            let key = self.keys[index].target.entry();
+            let copy =
+                |bytes: &[u8]| accept(index, key, bytes).then(|| Bytes::copy_from_slice(bytes));
             lookup?.decode(copy).inspect(|_| loader.meter.count(Event::Fallback))
         });
         let payloads: Vec<_> = found.collect();

@@ -6,10 +6,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use keyspace_core::Tenant;
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use super::snapshot::Snapshot;
+use super::tenants::TenantMemo;
 use crate::clock::Timestamp;
 use crate::entries::{Entries, Target, shorter, sorted_tags};
 use crate::error::{Error, Result};
@@ -26,8 +28,11 @@ const CHURN_RETENTION: Duration = Duration::from_secs(600);
 /// A loaded value that is ready to be stamped and stored.
 pub(crate) struct Draft {
     pub(crate) payload: Result<Bytes>,
-    /// The subjects that the loader named.
+    /// The source has no value, so the payload is nobody's.
+    pub(crate) is_absent: bool,
+    /// The subjects that the loader named, and then the fences of its tenants.
     pub(crate) learned: Vec<FenceId<'static>>,
+    pub(crate) tenants: Vec<Tenant>,
     pub(crate) ttl: Option<Duration>,
     /// That of the entries which the loader read.
     pub(crate) deadline: Timestamp,
@@ -200,24 +205,24 @@ impl Lease {
     /// cannot be stored leaves the slot empty: the source has something newer than what it held.
     pub(super) async fn commit(
         mut self: Box<Self>,
-        entries: &Entries,
+        (entries, tenants): (&Entries, &TenantMemo),
         target: &Target,
         draft: &Draft,
         dependencies: Result<&[u8], NotStored>,
     ) -> Result<Result<Bytes, NotStored>> {
         let _change = entries.fences.watches.change(target.entry());
         self.carried.clear();
-        let result = self.replace(entries, target, draft, dependencies).await;
+        let result = self.replace((entries, tenants), target, draft, dependencies).await;
         if self.is_in_slot && !result.as_ref().is_err_and(Error::is_outage) {
             Box::pin(self.release()).await?;
         }
         result
     }
 
-    /// Writes the entry, or a hint if a subject that the load learned of may have been bumped.
+    /// Writes the entry, or a hint if something that the load learned of may have been invalidated.
     async fn replace(
         &mut self,
-        entries: &Entries,
+        (entries, tenants): (&Entries, &TenantMemo),
         target: &Target,
         draft: &Draft,
         dependencies: Result<&[u8], NotStored>,
@@ -239,7 +244,7 @@ impl Lease {
         let new: Vec<_> = ids.iter().filter(|id| read_before(id).is_none()).cloned().collect();
         let (late_stamps, is_sound) = match new.is_empty() {
             true => (Stamps::new(), true),
-            false => Box::pin(self.stamp_late(&new)).await?,
+            false => Box::pin(self.stamp_late(&new, tenants)).await?,
         };
         let mut late_stamps = late_stamps.into_iter();
         let stamps = ids.iter().filter_map(|id| read_before(id).or_else(|| late_stamps.next()));
@@ -277,25 +282,35 @@ impl Lease {
         Ok(if is_stored { Ok(record) } else { Err(NotStored::Invalidated) })
     }
 
-    /// Reads subjects after the load. Also says whether none was bumped or held during it.
-    async fn stamp_late(&self, subjects: &[FenceId<'_>]) -> Result<(Stamps, bool)> {
+    /// Reads fences after the load. Also says whether none was invalidated or held during it.
+    async fn stamp_late(
+        &self,
+        ids: &[FenceId<'_>],
+        tenants: &TenantMemo,
+    ) -> Result<(Stamps, bool)> {
         let (fences, mut receipt) = (&*self.fences, Receipt::new(&self.fences.transport));
-        let holds = fences.holds.of(subjects.iter().map(FenceId::key));
+        let holds = fences.holds.of(ids.iter().map(FenceId::key));
         loop {
-            let stamps = fences.stamps(subjects, self.fence_ttl, &mut receipt).await?;
+            let stamps = fences.stamps(ids, self.fence_ttl, &mut receipt).await?;
             // Read only now: a bump that those stamps already show deleted churn before that.
             let call = fences.transport.read(holds.iter().chain([fences.churn.key()]));
             let answer = receipt.noted(call.answer().await);
             let churn = answer.value(holds.len())?.map(|value| Stamp::of(value));
             let held =
                 fences.holds.time_left((&holds, &answer), Some(self.taken), &mut receipt).await?;
-            let is_trusted = receipt.era().is_some();
-            if is_trusted || !fences.history.retry_read(&mut receipt).await? {
-                // Invalidating a group does not delete churn.
-                let is_quiet = churn.is_some()
-                    && churn == self.churn
-                    && subjects.iter().all(|id| id.kind() == FenceKind::Subject);
-                return Ok((stamps, is_trusted && is_quiet && held.is_none()));
+            if let Some(era) = receipt.era() {
+                let mut is_sound = held.is_none();
+                for (id, stamp) in ids.iter().zip(&stamps) {
+                    is_sound &= match id.kind() {
+                        FenceKind::Subject => churn.is_some() && churn == self.churn,
+                        FenceKind::Scope => tenants.confirms((id, *stamp), era, self.taken),
+                        // Invalidating a group does not delete churn.
+                        _ => false,
+                    };
+                }
+                return Ok((stamps, is_sound));
+            } else if !fences.history.retry_read(&mut receipt).await? {
+                return Ok((stamps, false));
             }
         }
     }

@@ -8,6 +8,7 @@ use super::flights::Flights;
 use super::lease::{Draft, Lease};
 use super::pending::{Need, Pending};
 use super::snapshot::Snapshot;
+use super::tenants::TenantMemo;
 use crate::entries::{Entries, Lookup, Target};
 use crate::stats::{Meter, Miss, NotStored};
 use crate::store::Bytes;
@@ -26,6 +27,7 @@ pub(crate) struct Loader {
     pub(crate) meter: Meter,
     pub(crate) timing: Timing,
     pub(super) failures: Failures,
+    tenants: TenantMemo,
 }
 
 impl Loader {
@@ -35,7 +37,14 @@ impl Loader {
         meter: Meter,
         timing: Timing,
     ) -> Self {
-        Self { entries, flights, meter, timing, failures: Failures::default() }
+        Self {
+            entries,
+            flights,
+            meter,
+            timing,
+            failures: Failures::default(),
+            tenants: TenantMemo::default(),
+        }
     }
 
     /// A key that missed, or whose read failed.
@@ -119,7 +128,9 @@ impl Loader {
         (dependencies, no_lease): (Result<&[u8], NotStored>, NotStored),
     ) -> Result<Bytes, NotStored> {
         let result = match key.lease.take() {
-            Some(lease) => lease.commit(&self.entries, &key.target, draft, dependencies).await,
+            Some(lease) => {
+                lease.commit((&self.entries, &self.tenants), &key.target, draft, dependencies).await
+            }
             None => draft.payload.clone().map(|_| Err(no_lease)),
         };
         let (stored, cause) = match self.meter.counted(result) {

@@ -8,6 +8,7 @@ mod loader;
 mod pending;
 mod snapshot;
 mod storing;
+mod tenants;
 mod tracker;
 
 pub(crate) use fill::{Caller, Fill, Terms};

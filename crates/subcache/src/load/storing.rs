@@ -10,6 +10,7 @@ use super::lease::Draft;
 use super::loader::Loader;
 use super::pending::{Pending, each};
 use super::snapshot::Snapshot;
+use super::tenants;
 use super::tracker::{Reads, Tracker};
 use crate::entries::shorter;
 use crate::fences::FenceId;
@@ -35,7 +36,7 @@ impl Storing<'_> {
     pub(super) async fn run(
         mut self,
         keys: &mut [Pending],
-        mut draft: impl FnMut(usize) -> Draft,
+        mut draft: impl FnMut(usize, &str) -> Draft,
     ) -> Vec<Option<Bytes>> {
         let (loader, fences) = (self.loader, &*self.loader.entries.fences);
         let missing: SmallVec<[usize; 2]> =
@@ -53,9 +54,10 @@ impl Storing<'_> {
             self.reads.fault = Some(NotStored::TooManyDependencies);
         }
         let mut payloads = vec![None; if keys.len() <= WINDOW { keys.len() } else { 0 }];
-        let (mut drafts, mut renewed) =
-            (missing.into_iter().map(|index| (index, draft(index))), Instant::now());
+        let (mut missing, mut renewed) = (missing.into_iter(), Instant::now());
         loop {
+            let mut drafts =
+                missing.by_ref().map(|index| (index, draft(index, keys[index].target.entry())));
             let mut window: SmallVec<[_; 1]> =
                 take_window(&mut drafts, |(_, d)| d.len() + list.len());
             let (Some(&(first, _)), Some(&(last, _))) = (window.first(), window.last()) else {
@@ -65,6 +67,10 @@ impl Storing<'_> {
                 if draft.is_revalidated {
                     self.inherit_previous(&keys[*index], draft);
                     list = self.reads.encode(fences);
+                }
+                for tenant in &draft.tenants {
+                    let target = &keys[*index].target;
+                    draft.learned.extend(tenants::fences_of(&loader.entries, target, tenant));
                 }
                 draft.learned.extend_from_slice(&self.reads.tags);
                 draft.deadline = self.reads.deadline;
@@ -84,7 +90,7 @@ impl Storing<'_> {
                 self.report(&keys[index], &draft, stored.ok());
                 // An old value was validated before some of the waiters began.
                 if let Some(shared) = payloads.get_mut(index).filter(|_| !draft.is_revalidated) {
-                    *shared = draft.payload.ok();
+                    *shared = draft.payload.ok().filter(|_| !draft.is_absent);
                 }
             }
             if last + 1 < keys.len() && renewed.elapsed() > self.lease / 4 {

@@ -58,8 +58,13 @@ impl LocalCopy {
     }
 
     #[inline]
+    pub(crate) fn key(&self) -> &[u8] {
+        &self.bytes[..self.key_len as usize]
+    }
+
+    #[inline]
     pub(super) fn is_of(&self, key: &str) -> bool {
-        self.bytes[..self.key_len as usize] == *key.as_bytes()
+        self.key() == key.as_bytes()
     }
 
     /// The record, which has the stamps that it was validated with and may lack its payload, and

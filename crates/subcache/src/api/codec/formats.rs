@@ -1,4 +1,4 @@
-//! How values become bytes.
+//! The trait, and the codecs that stand alone.
 
 use std::sync::LazyLock;
 
@@ -19,6 +19,21 @@ pub trait Codec<V>: Send + Sync + 'static {
 
     /// Reads a value back. `None` makes the entry a miss.
     fn decode(&self, bytes: &[u8]) -> Option<V>;
+
+    /// What a plane calls: [`encode`](Self::encode), given the entry's full key. A codec that wraps
+    /// another must forward this and [`decode_for`](Self::decode_for).
+    #[inline]
+    fn encode_for(&self, key: &[u8], value: &V, out: &mut Vec<u8>) -> Result<(), BoxError> {
+        let _ = key;
+        self.encode(value, out)
+    }
+
+    /// [`decode`](Self::decode), given the entry's full key.
+    #[inline]
+    fn decode_for(&self, key: &[u8], bytes: &[u8]) -> Option<V> {
+        let _ = key;
+        self.decode(bytes)
+    }
 }
 
 /// JSON, the default. It refuses what it would change: infinities, NaN, and `Some` of a null.
