@@ -8,14 +8,19 @@ use crate::layers;
 use crate::run::{cargo, command, output, root, run};
 
 /// Each library with each of its features.
-pub const LIBRARIES: [(&str, &[&str]); 7] = [
+pub const LIBRARIES: [(&str, &[&str]); 9] = [
     ("keyspace-core", &[]),
-    ("subcache", &["conformance", "metrics", "postcard"]),
+    (
+        "subcache",
+        &["compression", "config", "conformance", "encryption", "metrics", "postcard", "uuid"],
+    ),
     ("backend-connect", &["tls"]),
     ("backend-redis", &["cluster", "sentinel", "tls"]),
     ("backend-memcached", &["tls"]),
     ("backend-any", &["memory", "redis", "memcached", "cluster", "sentinel", "tls"]),
     ("subcache-http", &["axum"]),
+    ("subcache-macros", &[]),
+    ("subcache-sessions", &[]),
 ];
 
 pub fn all() -> Result<()> {

@@ -9,6 +9,16 @@ use xtask::{Deployment, Topology};
 use crate::checks::LIBRARIES;
 use crate::run::{cargo, command, output, root, run};
 
+/// Uses the crates that the quick start does not. A macro is checked only where it is expanded.
+const LIBRARY: &str = "
+pub use subcache_sessions::CachedStore;
+
+#[subcache_macros::memoize(plane, skip(plane))]
+pub async fn double(plane: &subcache::SubCache<u32>, n: u32) -> Result<u32, subcache::Error> {
+    Ok(2 * n)
+}
+";
+
 pub fn check() -> Result<()> {
     let outside = tempfile::tempdir()?;
     let (outside, target) = (outside.path(), root().join("target/consumer"));
@@ -60,6 +70,7 @@ fn quickstart(project: &Path, target: &Path, source: &str, patches: &str, url: &
         root().join("crates/backend-any/examples/quickstart.rs"),
         project.join("src/main.rs"),
     )?;
+    fs::write(project.join("src/lib.rs"), LIBRARY)?;
     let printed =
         output(cargo("run --").arg(url).current_dir(project).env("CARGO_TARGET_DIR", target))?;
     let outcomes: Vec<_> = printed.lines().map(|line| line.ends_with("Some(\"ada\")")).collect();
