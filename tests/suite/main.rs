@@ -1,11 +1,15 @@
 //! Tests that cross crates. Each starts the real servers that it needs, and stops them.
 #![cfg(test)]
 
+mod amending;
 mod backlog;
+mod codecs;
+mod config;
 mod conformance;
 mod copies;
 mod credentials;
 mod dependencies;
+mod errors;
 mod example;
 mod failovers;
 mod faults;
@@ -15,8 +19,11 @@ mod holds;
 mod http;
 mod idle;
 mod inputs;
+mod keys;
 mod loading;
 mod memcached;
+mod memoize;
+mod mistakes;
 mod near;
 mod observability;
 mod options;
@@ -30,6 +37,7 @@ mod restarts;
 mod rollbacks;
 mod scopes;
 mod server_lists;
+mod sessions;
 mod sick_nodes;
 mod slow_lists;
 mod sources;

@@ -11,9 +11,10 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{delete, get, post, put};
 use axum::{Extension, Json, Router};
 use subcache::{
-    Auth, Client, CommitError, Family, Keyspace, Loaded, Options, Scope, SubCache, Subject, Tenant,
+    Auth, Client, CommitError, Family, Keyspace, Loaded, Options, PerTenant, Scope, Tenant,
 };
 use subcache_http::{CacheLayer, Caller};
+use subcache_macros::memoize;
 
 use super::database::{Database, random_text};
 
@@ -25,9 +26,9 @@ const COMMIT: Duration = Duration::from_secs(10);
 struct App {
     database: Database,
     cache: Client,
-    logins: SubCache<Option<String>>,
-    roles: SubCache<Vec<String>>,
-    permissions: SubCache<Vec<String>>,
+    logins: PerTenant<Option<String>>,
+    roles: PerTenant<Option<Vec<String>>>,
+    permissions: PerTenant<Vec<String>>,
 }
 
 #[derive(Clone)]
@@ -59,9 +60,9 @@ pub fn router(store_url: &str, directory: PathBuf) -> anyhow::Result<Router> {
     let app = App {
         database: Database(directory),
         cache: client.clone(),
-        logins: client.plane(Family::IDN, Options::new().ttl(TTL))?,
-        roles: client.plane(Family::ROLE, Options::new().ttl(TTL))?,
-        permissions: client.plane(Family::new("permission")?, Options::new().ttl(TTL))?,
+        logins: client.per_tenant(Family::IDN, Options::new().ttl(TTL))?,
+        roles: client.per_tenant(Family::ROLE, Options::new().ttl(TTL))?,
+        permissions: client.per_tenant(Family::new("permission")?, Options::new().ttl(TTL))?,
     };
     let cache =
         CacheLayer::new(&client, TTL, |request| match request.extensions.get::<Session>() {
@@ -86,57 +87,35 @@ fn tenant_of(headers: &HeaderMap) -> Result<Tenant> {
 }
 
 impl App {
-    /// Subjects span tenants, and these user names do not.
-    fn logins_of(&self, tenant: &Tenant, user: &str) -> anyhow::Result<Subject> {
-        Ok(self.logins.subject(&format!("{tenant}:{user}"))?)
-    }
-
     /// A session is valid while it has its user's present secret.
-    async fn look_up(
-        &self,
-        tenant: &Tenant,
-        token: &str,
-    ) -> anyhow::Result<Loaded<Option<String>>> {
+    async fn look_up(&self, tenant: &Tenant, token: &str) -> Result<Loaded<Option<String>>> {
         let unknown = Loaded::new(None).ttl(Duration::from_secs(5));
-        let session =
-            self.database.read::<(String, String)>(tenant.as_str(), "session", token).await?;
+        let session = self.database.read::<(String, String)>(tenant, "session", token).await?;
         let Some((user, secret)) = session else { return Ok(unknown) };
-        if self.database.read(tenant.as_str(), "secret", &user).await? != Some(secret) {
+        if self.database.read(tenant, "secret", &user).await? != Some(secret) {
             return Ok(unknown);
         }
-        let subject = self.logins_of(tenant, &user)?;
+        let subject = self.cache.subject((tenant, &user))?;
         Ok(Loaded::new(Some(user)).subject(subject))
     }
 
-    async fn roles_of(
+    #[memoize(self.permissions.tenant(tenant)?)]
+    async fn permissions_of(&self, tenant: &Tenant, user: &str) -> Result<Vec<String>> {
+        let roles = self.roles.tenant(tenant)?;
+        let roles = roles.fetch(user, || self.database.read(tenant, "roles", user)).await?;
+        let has = |role: &str| roles.iter().flatten().any(|own| own == role);
+        let all =
+            [("read", true), ("write", has("editor") || has("admin")), ("manage", has("admin"))];
+        let granted = all.into_iter().filter(|(_, is_granted)| *is_granted);
+        Ok(granted.map(|(name, _)| name.to_owned()).collect())
+    }
+
+    async fn require(
         &self,
         Session { tenant, user, .. }: &Session,
-    ) -> anyhow::Result<Vec<String>> {
-        let loader = || async {
-            let roles = self.database.read::<Vec<String>>(tenant.as_str(), "roles", user).await;
-            roles.map(Option::unwrap_or_default)
-        };
-        self.roles.tenant(tenant.as_str())?.get_or_load(user, loader).await.map_err(|e| e.flatten())
-    }
-
-    async fn permissions_of(&self, session: &Session) -> anyhow::Result<Vec<String>> {
-        let loader = || async {
-            let roles = self.roles_of(session).await?;
-            let has = |role: &str| roles.iter().any(|own| own == role);
-            let all = [
-                ("read", true),
-                ("write", has("editor") || has("admin")),
-                ("manage", has("admin")),
-            ];
-            let granted = all.into_iter().filter(|(_, is_granted)| *is_granted);
-            anyhow::Ok(granted.map(|(name, _)| name.to_owned()).collect::<Vec<_>>())
-        };
-        let permissions = self.permissions.tenant(session.tenant.as_str())?;
-        permissions.get_or_load(&session.user, loader).await.map_err(|e| e.flatten())
-    }
-
-    async fn require(&self, session: &Session, permission: &str) -> Result<()> {
-        let has_it = self.permissions_of(session).await?.iter().any(|own| own == permission);
+        permission: &str,
+    ) -> Result<()> {
+        let has_it = self.permissions_of(tenant, user).await?.iter().any(|own| own == permission);
         if has_it { Ok(()) } else { Err(Failure(StatusCode::FORBIDDEN)) }
     }
 }
@@ -150,9 +129,8 @@ async fn authenticate(
     let header = request.headers().get("authorization").and_then(|value| value.to_str().ok());
     let token = header.and_then(|value| value.strip_prefix("Bearer "));
     let token = token.ok_or(Failure(StatusCode::UNAUTHORIZED))?.to_owned();
-    let logins = app.logins.tenant(tenant.as_str())?;
-    let user = logins.get_or_load(&token, || app.look_up(&tenant, &token)).await;
-    let user = user.map_err(|e| e.flatten())?.ok_or(Failure(StatusCode::UNAUTHORIZED))?;
+    let user = app.logins.tenant(&tenant)?.fetch(&token, || app.look_up(&tenant, &token)).await?;
+    let user = user.ok_or(Failure(StatusCode::UNAUTHORIZED))?;
     request.extensions_mut().insert(Session { tenant, user, auth: Auth::session(&token) });
     Ok(next.run(request).await)
 }
@@ -162,8 +140,7 @@ async fn log_in(
     Path(user): Path<String>,
     headers: HeaderMap,
 ) -> Result<String> {
-    let (tenant, database) = (tenant_of(&headers)?, &app.database);
-    let tenant = tenant.as_str();
+    let (tenant, database) = (&tenant_of(&headers)?, &app.database);
     if !database.has_tenant(tenant).await? {
         database.write(tenant, "roles", &user, &["admin"]).await?;
     }
@@ -175,7 +152,8 @@ async fn log_in(
 }
 
 async fn me(State(app): State<App>, Extension(session): Extension<Session>) -> Result<String> {
-    Ok(format!("{}: {}", session.user, app.permissions_of(&session).await?.join(", ")))
+    let Session { tenant, user, .. } = &session;
+    Ok(format!("{user}: {}", app.permissions_of(tenant, user).await?.join(", ")))
 }
 
 async fn read_note(
@@ -183,10 +161,7 @@ async fn read_note(
     Extension(session): Extension<Session>,
     Path(id): Path<String>,
 ) -> Result<String> {
-    app.database
-        .read(session.tenant.as_str(), "note", &id)
-        .await?
-        .ok_or(Failure(StatusCode::NOT_FOUND))
+    app.database.read(&session.tenant, "note", &id).await?.ok_or(Failure(StatusCode::NOT_FOUND))
 }
 
 /// The layer invalidates the note's path for every reader.
@@ -197,7 +172,7 @@ async fn write_note(
     text: String,
 ) -> Result<()> {
     app.require(&session, "write").await?;
-    Ok(app.database.write(session.tenant.as_str(), "note", &id, &text).await?)
+    Ok(app.database.write(&session.tenant, "note", &id, &text).await?)
 }
 
 /// The user's permissions and responses die with the roles that they were computed from.
@@ -208,7 +183,7 @@ async fn set_roles(
     Json(roles): Json<Vec<String>>,
 ) -> Result<()> {
     app.require(&session, "manage").await?;
-    let tenant = session.tenant.as_str();
+    let tenant = &session.tenant;
     let hold = app.cache.hold(COMMIT).key(&app.roles.tenant(tenant)?, &user);
     let write = app.database.write(tenant, "roles", &user, &roles);
     Ok(hold.commit(write).await.map_err(CommitError::flatten)?)
@@ -220,15 +195,15 @@ async fn log_out_everywhere(
 ) -> Result<()> {
     let Session { tenant, user, .. } = &session;
     let (hold, secret) =
-        (app.cache.hold(COMMIT).subject(&app.logins_of(tenant, user)?), random_text()?);
-    let write = app.database.write(tenant.as_str(), "secret", user, &secret);
+        (app.cache.hold(COMMIT).subject(&app.cache.subject((tenant, user))?), random_text()?);
+    let write = app.database.write(tenant, "secret", user, &secret);
     Ok(hold.commit(write).await.map_err(CommitError::flatten)?)
 }
 
 async fn offboard(State(app): State<App>, Extension(session): Extension<Session>) -> Result<()> {
     app.require(&session, "manage").await?;
     let (scope, remove) =
-        (Scope::Tenant(&session.tenant), app.database.remove_tenant(session.tenant.as_str()));
+        (Scope::Tenant(&session.tenant), app.database.remove_tenant(&session.tenant));
     app.cache.hold(COMMIT).scope(scope).commit(remove).await.map_err(CommitError::flatten)?;
     app.cache.purge(scope).await?;
     Ok(())
