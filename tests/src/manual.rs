@@ -6,6 +6,9 @@ mod readme {}
 #[doc = include_str!("../../docs/codecs.md")]
 mod codecs {}
 
+#[doc = include_str!("../../docs/configuration.md")]
+mod configuration {}
+
 #[doc = include_str!("../../docs/dependencies.md")]
 mod dependencies {}
 
@@ -38,3 +41,6 @@ mod redis {}
 
 #[doc = include_str!("../../docs/services.md")]
 mod services {}
+
+#[doc = include_str!("../../docs/sessions.md")]
+mod sessions {}
