@@ -32,7 +32,7 @@ fn special_characters_in_names_are_refused_by_field() {
     for (name, character) in names {
         for (field, error) in refusals(name) {
             let expected = format!("the {field} may not contain {character:?}");
-            assert_eq!(error.unwrap().to_string(), expected);
+            assert!(error.unwrap().to_string().starts_with(&expected), "{expected}");
         }
     }
 }

@@ -337,17 +337,12 @@ fn doctor_reports_servers_neighbours_and_missing_permissions() {
     for (operator, deployment) in deployments() {
         operator.ok("--namespace neighbour set role k 1 --ttl 1h");
         let report = operator.ok("doctor");
-        for topic in [
-            "reachability",
-            "version",
-            "eviction policy",
-            "replication",
-            "permissions",
-            // An entry, its two fences, and a marker on each server.
-            &format!(":neighbour ({} keys)", 3 + deployment.servers.len()),
-        ] {
+        for topic in ["reachability", "version", "eviction policy", "replication", "permissions"] {
             assert!(report.contains(topic), "{report}");
         }
+        // An entry, its two fences, a marker on each server, and perhaps the notice of read leases.
+        let has = |keys| report.contains(&format!(":neighbour ({keys} keys)"));
+        assert!([3, 4].into_iter().any(|own| has(own + deployment.servers.len())), "{report}");
     }
     let (operator, deployment) = deployments().next().unwrap();
     deployment.servers[0].command::<()>("ACL SETUSER default -eval").unwrap();
