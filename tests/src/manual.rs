@@ -24,8 +24,8 @@ mod http {}
 #[doc = include_str!("../../docs/loading.md")]
 mod loading {}
 
-#[doc = include_str!("../../docs/near-cache.md")]
-mod near_cache {}
+#[doc = include_str!("../../docs/local-copies.md")]
+mod local_copies {}
 
 #[doc = include_str!("../../docs/observability.md")]
 mod observability {}

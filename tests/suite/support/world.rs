@@ -84,9 +84,9 @@ impl World {
         if self.deployment.is_none() { options.clock(self.clock.clone()) } else { options }
     }
 
-    /// For tests that count commands: after its first check of the servers it makes no more.
+    /// For tests that count commands: it keeps no copies, and checks the servers only once.
     pub fn quiet_client(&self, url: &str) -> Client {
-        let options = self.options().trust_period(Duration::from_secs(3600));
+        let options = self.options().trust_period(Duration::from_secs(3600)).local_memory(0);
         Client::with_options(backend_any::connect(url).unwrap(), self.keyspace.clone(), options)
     }
 
