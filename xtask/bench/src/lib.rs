@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use subcache::codec::{Codec, Json};
 use subcache::store::Keys;
-use subcache::{Client, Family, Key, Keyspace, Options, SubCache};
+use subcache::{Client, ClientOptions, Family, Key, Keyspace, Options, SubCache};
 
 pub const TTL: Duration = Duration::from_secs(3600);
 
@@ -68,11 +68,14 @@ pub struct Shape {
     pub keys: usize,
     pub tenants: usize,
     pub value_bytes: usize,
+    /// The least length of a key.
+    pub key_bytes: usize,
     pub is_zipf: bool,
 }
 
 impl Shape {
-    pub const USUAL: Self = Self { keys: 50_000, tenants: 16, value_bytes: 200, is_zipf: false };
+    pub const USUAL: Self =
+        Self { keys: 50_000, tenants: 16, value_bytes: 200, key_bytes: 0, is_zipf: false };
 }
 
 pub struct Data {
@@ -87,14 +90,14 @@ pub struct Data {
 }
 
 impl Data {
-    pub fn new(Shape { keys, tenants, value_bytes, is_zipf }: Shape) -> Arc<Self> {
+    pub fn new(Shape { keys, tenants, value_bytes, key_bytes, is_zipf }: Shape) -> Arc<Self> {
         let weights = (1..=if is_zipf { keys } else { 0 }).map(|rank| 1.0 / rank as f64);
         let list =
             |key: &dyn Fn(usize) -> String| &*Box::leak(Box::new((0..keys).map(key).collect()));
         Arc::new(Self {
             tenants: (0..tenants).map(|tenant| format!("tenant-{tenant}")).collect(),
-            keys: list(&|n| format!("user-{n}")),
-            flat_keys: list(&|n| format!("role:tenant-{}:user-{n}", n % tenants)),
+            keys: list(&|n| format!("user-{n:0key_bytes$}")),
+            flat_keys: list(&|n| format!("role:tenant-{}:user-{n:0key_bytes$}", n % tenants)),
             values: (0..keys).map(|n| Profile::new(n, value_bytes)).collect(),
             popularity: weights
                 .scan(0.0, |sum, weight| Some(std::mem::replace(sum, *sum + weight) + weight))
@@ -111,7 +114,11 @@ impl Data {
 }
 
 pub fn client(url: &str) -> Result<Client> {
-    Ok(Client::new(backend_any::connect(url)?, Keyspace::new("bench", "")?))
+    client_with(url, ClientOptions::new())
+}
+
+pub fn client_with(url: &str, options: ClientOptions) -> Result<Client> {
+    Ok(Client::with_options(backend_any::connect(url)?, Keyspace::new("bench", "")?, options))
 }
 
 /// One plane for each tenant, on a client of its own.
@@ -119,7 +126,11 @@ pub struct Planes<V = Profile>(Vec<SubCache<V>>);
 
 impl<V: 'static> Planes<V> {
     pub fn new(url: &str, data: &Data, options: Options<V>) -> Result<Arc<Self>> {
-        let plane = client(url)?.plane(Family::ROLE, options.ttl(TTL))?;
+        Self::of_client(&client(url)?, data, options)
+    }
+
+    pub fn of_client(client: &Client, data: &Data, options: Options<V>) -> Result<Arc<Self>> {
+        let plane = client.plane(Family::ROLE, options.ttl(TTL))?;
         let planes = data.tenants.iter().map(|tenant| plane.tenant(tenant));
         Ok(Arc::new(Self(planes.collect::<Result<_, _>>()?)))
     }
@@ -139,6 +150,14 @@ pub async fn populate(url: &str, data: &Data, is_tied: bool) -> Result<()> {
         Ok(plane.set(key, &data.values[n]).await?)
     })
     .await
+}
+
+/// Every contender is measured in its steady state. A key that is read again gets a copy.
+pub async fn warm(data: &Data, read: impl AsyncFn(usize) -> Result<()>) -> Result<()> {
+    for _ in 0..3 {
+        for_every_key(data, &read).await?;
+    }
+    Ok(())
 }
 
 pub async fn for_every_key(data: &Data, each: impl AsyncFn(usize) -> Result<()>) -> Result<()> {

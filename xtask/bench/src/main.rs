@@ -2,6 +2,7 @@
 
 mod cases;
 mod chart;
+mod delay;
 mod measure;
 
 use std::path::PathBuf;
@@ -25,6 +26,9 @@ struct Arguments {
     /// Print one JSON object for each case and runtime
     #[arg(long)]
     json: bool,
+    /// Time only Subcache, as for a profiler
+    #[arg(long)]
+    alone: bool,
     /// Draw the cases that have a target as an SVG file
     #[arg(long, value_name = "FILE")]
     chart: Option<PathBuf>,
@@ -59,7 +63,9 @@ fn run(case: &Case, workers: u16, arguments: &Arguments) -> Result<Outcome> {
         .build()?;
     let contenders = runtime.block_on(async {
         let length = Duration::from_millis(arguments.millis.into());
-        race(&case.contenders(url).await?, case.tasks, arguments.rounds.into(), length).await
+        let contenders = case.contenders(url).await?;
+        let timed = if arguments.alone { &contenders[..1] } else { &contenders };
+        race(timed, case.tasks, arguments.rounds.into(), length).await
     })?;
     let fastest_peer = contenders[1..].iter().map(|peer| peer.per_second).fold(0.0, f64::max);
     let ratio = contenders[0].per_second / fastest_peer;

@@ -3,9 +3,9 @@
 use std::alloc::System;
 
 use anyhow::Result;
-use bench::{Data, Planes, Profile, Shape, check, for_every_key, populate};
+use bench::{Data, Planes, Profile, Shape, check, for_every_key, populate, warm};
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
-use subcache::{Key, Options};
+use subcache::{ClientOptions, Key, Options};
 use xtask::{Deployment, Topology};
 
 #[global_allocator]
@@ -24,6 +24,7 @@ async fn per_entry() -> Result<()> {
     check(Profile::decode(&json), 0)?;
     let decoding = region.change().allocations;
     let read = async |n: usize| check(planes.of(n).get(&data.keys[n]).await?, n);
+    warm(&data, read).await?;
     for is_merged in [false, true] {
         let region = Region::new(ALLOCATOR);
         if is_merged {
@@ -42,6 +43,30 @@ async fn per_entry() -> Result<()> {
     Ok(())
 }
 
+/// The server's share of each hit, with copies and without.
+async fn on_the_server(local_memory: u64) -> Result<()> {
+    let (redis, data) = (Deployment::start(Topology::Redis, &[])?, Data::new(Shape::USUAL));
+    let usage = || -> Result<(f64, f64)> {
+        let info: redis::InfoDict = redis.servers[0].query(&["INFO"])?;
+        let field = |name| info.get::<f64>(name).unwrap_or_default();
+        Ok((field("used_cpu_sys") + field("used_cpu_user"), field("used_memory")))
+    };
+    populate(&redis.url, &data, false).await?;
+    let client = bench::client_with(&redis.url, ClientOptions::new().local_memory(local_memory))?;
+    let planes = Planes::<Profile>::of_client(&client, &data, Options::new())?;
+    let (read, keys) =
+        (async |n: usize| check(planes.of(n).get(&data.keys[n]).await?, n), data.keys.len() as f64);
+    let (_, cold) = usage()?;
+    warm(&data, read).await?;
+    let (began, tracking) = usage()?;
+    warm(&data, read).await?;
+    let (cpu, bytes) = ((usage()?.0 - began) / (3.0 * keys) * 1e6, (tracking - cold) / keys);
+    println!(
+        "server, with {local_memory} bytes of copies: {cpu:.2} us for each hit, {bytes:.0} bytes more for each key"
+    );
+    Ok(())
+}
+
 async fn client_memory(scale: usize) -> Result<()> {
     let shape =
         Shape { keys: 50_000 * scale, tenants: 5000 * scale, value_bytes: 20, ..Shape::USUAL };
@@ -52,6 +77,8 @@ async fn client_memory(scale: usize) -> Result<()> {
     for_every_key(&data, async |n| {
         let (plane, key) = (plane.tenant(&data.tenants[n % shape.tenants])?, &data.keys[n]);
         plane.set(Key::from(key).subject(plane.subject(key)?), &data.values[n]).await?;
+        check(plane.get(key).await?, n)?;
+        // Read again, so that it gets a copy.
         check(plane.get(key).await?, n)
     })
     .await?;
@@ -67,6 +94,8 @@ async fn client_memory(scale: usize) -> Result<()> {
 fn main() -> Result<()> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         per_entry().await?;
+        on_the_server(0).await?;
+        on_the_server(64 << 20).await?;
         for scale in [1, 10, 30] {
             client_memory(scale).await?;
         }

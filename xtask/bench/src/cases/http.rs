@@ -80,6 +80,7 @@ pub async fn hit(url: &str, data: Arc<Data>) -> Result<Vec<Contender>> {
     })
     .await?;
     is_full.store(true, Relaxed);
+    bench::warm(&data, async |n| fetch(&mut ours.clone(), &uris[n]).await).await?;
     let mut contenders =
         vec![contender!("subcache-http", [data, uris, mut ours], |n| fetch(&mut ours, &uris[n])
             .await)];

@@ -1,5 +1,6 @@
 //! Every case. Subcache is each one's first contender.
 
+mod far;
 mod http;
 mod local;
 mod memcached;
@@ -17,6 +18,10 @@ use crate::measure::Contender;
 enum Work {
     Hit,
     SubjectHit,
+    LeasedHit,
+    DerivedHit(usize),
+    FarHit,
+    Hold,
     Batch,
     Set,
     Fill,
@@ -24,6 +29,7 @@ enum Work {
     Clear,
     ClusterHit,
     MemcachedHit,
+    MemcachedFill,
     NearHit,
     HttpHit,
     KeyBuild,
@@ -41,7 +47,7 @@ pub struct Case {
 const fn case(name: &'static str, work: Work, tasks: usize, target: Option<f64>) -> Case {
     let topology = match work {
         Work::ClusterHit => Some(Topology::Cluster),
-        Work::MemcachedHit => Some(Topology::Memcached(1)),
+        Work::MemcachedHit | Work::MemcachedFill => Some(Topology::Memcached(1)),
         Work::NearHit | Work::KeyBuild => None,
         _ => Some(Topology::Redis),
     };
@@ -52,28 +58,54 @@ const fn shaped(name: &'static str, target: Option<f64>, shape: Shape) -> Case {
     Case { shape, ..case(name, Work::Hit, 256, target) }
 }
 
-pub const CASES: [Case; 21] = [
-    case("redis-hit-256", Work::Hit, 256, Some(2.0)),
+/// Ten times as many keys as the default local memory holds.
+const WIDE: Shape = Shape { keys: 750_000, ..Shape::USUAL };
+
+const fn few(case: Case, keys: usize) -> Case {
+    Case { shape: Shape { keys, ..Shape::USUAL }, ..case }
+}
+
+pub const CASES: [Case; 33] = [
+    case("redis-hit-256", Work::Hit, 256, Some(3.0)),
     case("redis-hit-16", Work::Hit, 16, Some(1.1)),
-    case("redis-hit-1", Work::Hit, 1, Some(0.9)),
-    case("redis-subject-256", Work::SubjectHit, 256, Some(2.0)),
-    case("redis-subject-1", Work::SubjectHit, 1, Some(1.5)),
-    shaped("redis-tenants-256", Some(1.2), Shape { tenants: 5000, ..Shape::USUAL }),
-    case("redis-set-256", Work::Set, 256, Some(1.0)),
+    case("redis-hit-1", Work::Hit, 1, Some(0.95)),
+    shaped("redis-tenants-256", Some(2.0), Shape { tenants: 5000, ..Shape::USUAL }),
+    shaped("redis-wide-256", Some(1.5), WIDE),
+    shaped("redis-10kb-256", Some(1.5), Shape { value_bytes: 10_000, keys: 5000, ..Shape::USUAL }),
+    case("redis-subject-256", Work::SubjectHit, 256, Some(4.0)),
+    case("redis-subject-1", Work::SubjectHit, 1, Some(1.8)),
+    case("redis-mixed-256", Work::Mixed, 256, Some(2.5)),
+    case("redis-batch-16", Work::Batch, 16, Some(1.0)),
+    case("redis-leased-1", Work::LeasedHit, 1, Some(1.5)),
+    Case { shape: WIDE, ..case("redis-far", Work::FarHit, 1, Some(1.0)) },
+    case("redis-set-256", Work::Set, 256, Some(1.2)),
     case("redis-fill-256", Work::Fill, 256, Some(0.8)),
-    case("redis-clear", Work::Clear, 1, Some(1000.0)),
-    case("cluster-hit-256", Work::ClusterHit, 256, Some(1.0)),
-    case("memcached-hit-256", Work::MemcachedHit, 256, Some(3.0)),
-    case("memcached-hit-1", Work::MemcachedHit, 1, Some(0.9)),
-    case("near-hit-2", Work::NearHit, 2, Some(1.5)),
-    case("http-hit-256", Work::HttpHit, 256, Some(2.0)),
-    case("key-build", Work::KeyBuild, 1, Some(2.0)),
+    case("redis-clear", Work::Clear, 1, Some(10_000.0)),
+    case("cluster-hit-256", Work::ClusterHit, 256, Some(2.0)),
+    case("memcached-hit-256", Work::MemcachedHit, 256, Some(4.0)),
+    case("memcached-hit-1", Work::MemcachedHit, 1, Some(0.95)),
+    case("memcached-fill-256", Work::MemcachedFill, 256, Some(2.0)),
+    case("near-hit-2", Work::NearHit, 2, Some(2.0)),
+    case("http-hit-256", Work::HttpHit, 256, Some(3.0)),
+    case("key-build", Work::KeyBuild, 1, Some(3.0)),
+    few(case("http-hot-256", Work::HttpHit, 256, None), 10_000),
+    case("cluster-hit-1", Work::ClusterHit, 1, None),
     shaped("redis-20b-256", None, Shape { value_bytes: 20, ..Shape::USUAL }),
-    shaped("redis-10kb-256", None, Shape { value_bytes: 10_000, keys: 5000, ..Shape::USUAL }),
     shaped("redis-500kb-256", None, Shape { value_bytes: 500_000, keys: 500, ..Shape::USUAL }),
     shaped("redis-zipf-256", None, Shape { is_zipf: true, ..Shape::USUAL }),
-    case("redis-mixed-256", Work::Mixed, 256, None),
-    case("redis-batch-16", Work::Batch, 16, None),
+    shaped("redis-million-256", None, Shape { keys: 1_000_000, is_zipf: true, ..Shape::USUAL }),
+    Case {
+        tasks: 64,
+        ..shaped(
+            "redis-odd-64",
+            None,
+            Shape { keys: 20_000, tenants: 300, value_bytes: 1300, key_bytes: 150, is_zipf: false },
+        )
+    },
+    few(case("redis-derived1-256", Work::DerivedHit(1), 256, None), 5000),
+    few(case("redis-derived10-256", Work::DerivedHit(10), 256, None), 5000),
+    few(case("redis-derived1000-256", Work::DerivedHit(1000), 256, None), 1000),
+    case("redis-hold-1", Work::Hold, 1, None),
 ];
 
 impl Case {
@@ -82,6 +114,11 @@ impl Case {
         match self.work {
             Work::Hit => reads::hit(url, data).await,
             Work::SubjectHit => reads::subject_hit(url, data).await,
+            Work::LeasedHit => reads::leased_hit(url, data).await,
+            Work::DerivedHit(dependencies) => reads::derived_hit(url, data, dependencies).await,
+            Work::FarHit => far::hit(url, data).await,
+            Work::Hold => writes::hold(url, data).await,
+            Work::MemcachedFill => memcached::fill(url, data).await,
             Work::Batch => reads::batch(url, data).await,
             Work::ClusterHit => reads::cluster_hit(url, data).await,
             Work::Set => writes::set(url, data).await,

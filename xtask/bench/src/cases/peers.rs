@@ -44,6 +44,15 @@ pub async fn redis(url: &str, nagle: Nagle) -> Result<MultiplexedConnection> {
         .await?)
 }
 
+/// With a client-side cache that holds every key. It serves copies until a push arrives.
+pub async fn caching_redis(url: &str) -> Result<MultiplexedConnection> {
+    let cache = redis::caching::CacheConfig::new().set_size(100_000.try_into()?);
+    let config =
+        redis::AsyncConnectionConfig::new().set_response_timeout(None).set_cache_config(cache);
+    let client = redis_client(&format!("{url}/1?protocol=resp3"), Nagle::OFF)?;
+    Ok(client.get_multiplexed_async_connection_with_config(&config).await?)
+}
+
 pub async fn get(connection: &mut impl ConnectionLike, key: &str) -> Result<Option<Vec<u8>>> {
     Ok(redis::Cmd::get(key).query_async(connection).await?)
 }

@@ -1,13 +1,14 @@
 //! Hits on Redis.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
-use bench::{Data, Planes, Profile, check, for_every_key, populate};
+use bench::{Data, Planes, Profile, check, for_every_key, populate, warm};
 use cached::{ConcurrentCachedAsync, SerializeCachedAsync};
 use fred::prelude::KeysInterface;
 use redis::aio::ConnectionLike;
-use subcache::Options;
+use subcache::{ClientOptions, Options};
 
 use super::peers::{self, Nagle, counted};
 use crate::measure::{Contender, contender};
@@ -15,8 +16,7 @@ use crate::measure::{Contender, contender};
 pub async fn subcache(url: &str, data: &Arc<Data>, is_tied: bool) -> Result<Contender> {
     populate(url, data, is_tied).await?;
     let planes = Planes::<Profile>::new(url, data, Options::new())?;
-    // Every contender is measured in its steady state, having seen each key once.
-    for_every_key(data, async |n| check(planes.of(n).get(&data.keys[n]).await?, n)).await?;
+    warm(data, async |n| check(planes.of(n).get(&data.keys[n]).await?, n)).await?;
     Ok(contender!("subcache", [data, planes], |n| check(planes.of(n).get(&data.keys[n]).await?, n)))
 }
 
@@ -94,6 +94,57 @@ pub async fn subject_hit(url: &str, data: Arc<Data>) -> Result<Vec<Contender>> {
     Ok(contenders)
 }
 
+pub async fn leased_hit(url: &str, data: Arc<Data>) -> Result<Vec<Contender>> {
+    populate(url, &data, false).await?;
+    let client =
+        bench::client_with(url, ClientOptions::new().read_lease(Duration::from_millis(5)))?;
+    let planes = Planes::<Profile>::of_client(&client, &data, Options::new())?;
+    while planes.of(0).stats().leased_hits == 0 {
+        warm(&data, async |n| check(planes.of(n).get(&data.keys[n]).await?, n)).await?;
+    }
+    let (plain, caching) = (peers::redis(url, Nagle::OFF).await?, peers::caching_redis(url).await?);
+    peers::populate(&plain, &data).await?;
+    warm(&data, async |n| peers::get(&mut caching.clone(), &data.flat_keys[n]).await.map(drop))
+        .await?;
+    let get = |name: &str, connection: redis::aio::MultiplexedConnection| {
+        contender!(name, [data, mut connection], |n| {
+            let bytes = peers::get(&mut connection, &data.flat_keys[n]).await?;
+            check(bytes.as_deref().and_then(Profile::decode), n)
+        })
+    };
+    let ours = contender!("subcache", [data, planes], |n| check(
+        planes.of(n).get(&data.keys[n]).await?,
+        n
+    ));
+    Ok(vec![ours, get("redis, client-side cache", caching), get("redis GET", plain)])
+}
+
+/// Each entry was loaded from so many others. The peer reads one key, and checks nothing.
+pub async fn derived_hit(
+    url: &str,
+    data: Arc<Data>,
+    dependencies: usize,
+) -> Result<Vec<Contender>> {
+    let client = bench::client(url)?;
+    let planes = Planes::<Profile>::of_client(&client, &data, Options::new())?;
+    let inner = client.plane(subcache::Family::new("inner")?, Options::new().ttl(bench::TTL))?;
+    inner.set_many(data.keys.iter().map(|key| (key, &0u8)).collect::<Vec<_>>()).await?;
+    for n in 0..data.keys.len() {
+        let keys = (n..n + dependencies).map(|other| &data.keys[other % data.keys.len()]);
+        let load = || async { inner.get_many(keys).await.map(|_| data.values[n].clone()) };
+        planes.of(n).get_or_load(&data.keys[n], load).await?;
+    }
+    warm(&data, async |n| check(planes.of(n).get(&data.keys[n]).await?, n)).await?;
+    let nagle = Nagle::BOTH[1];
+    let fred = peers::fred(&format!("{url}/1"), nagle).await?;
+    let [redis, fred] = plain(peers::redis(url, nagle).await?, fred, nagle, &data).await?;
+    let ours = contender!("subcache", [data, planes], |n| check(
+        planes.of(n).get(&data.keys[n]).await?,
+        n
+    ));
+    Ok(vec![ours, redis, fred])
+}
+
 pub async fn cluster_hit(url: &str, data: Arc<Data>) -> Result<Vec<Contender>> {
     let seed = url.trim_start_matches("redis+cluster://").split(',').next().unwrap_or_default();
     let mut contenders = vec![subcache(url, &data, false).await?];
@@ -115,6 +166,7 @@ pub async fn batch(url: &str, data: Arc<Data>) -> Result<Vec<Contender>> {
     let (planes, connection) =
         (Planes::<Profile>::new(url, &data, Options::new())?, peers::redis(url, Nagle::OFF).await?);
     peers::populate(&connection, &data).await?;
+    warm(&data, async |n| check(planes.of(n).get(&data.keys[n]).await?, n)).await?;
     Ok(vec![
         contender!("subcache", [data, planes], |n| {
             let members = members(&data, n);

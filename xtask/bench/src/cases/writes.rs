@@ -33,23 +33,28 @@ pub async fn set(url: &str, data: Arc<Data>) -> Result<Vec<Contender>> {
     Ok(contenders)
 }
 
+pub fn cold(key: &str) -> String {
+    format!("{key}-{}", fastrand::u64(..))
+}
+
+pub fn subcache_fill(url: &str, data: &Arc<Data>) -> Result<Contender> {
+    let planes = Planes::<Profile>::new(url, data, Options::new())?;
+    Ok(contender!("subcache", [data, planes], |n| {
+        let loader = || async { Ok::<_, Infallible>(data.values[n].clone()) };
+        let value = planes.of(n).get_or_load(cold(&data.keys[n]), loader).await?;
+        // A fill that could not store would be quick, and would not fail.
+        ensure!(
+            !n.is_multiple_of(256) || planes.of(n).stats().errors == 0,
+            "a fill did not reach the store"
+        );
+        check(Some(value), n)
+    }))
+}
+
 pub async fn fill(url: &str, data: Arc<Data>) -> Result<Vec<Contender>> {
-    fn cold(key: &str) -> String {
-        format!("{key}-{}", fastrand::u64(..))
-    }
-    let planes = Planes::<Profile>::new(url, &data, Options::new())?;
     let (cache, amalgam) = (peers::cached(url).await?, peers::amalgam(url).await?);
     Ok(vec![
-        contender!("subcache", [data, planes], |n| {
-            let loader = || async { Ok::<_, Infallible>(data.values[n].clone()) };
-            let value = planes.of(n).get_or_load(cold(&data.keys[n]), loader).await?;
-            // A fill that could not store would be quick, and would not fail.
-            ensure!(
-                !n.is_multiple_of(256) || planes.of(n).stats().errors == 0,
-                "a fill did not reach the store"
-            );
-            check(Some(value), n)
-        }),
+        subcache_fill(url, &data)?,
         contender!("cached", [data, cache], |n| {
             let key = cold(&data.flat_keys[n]);
             ensure!(cache.async_cache_get(&key).await?.is_none(), "a cold key hit");
@@ -65,7 +70,30 @@ pub async fn fill(url: &str, data: Arc<Data>) -> Result<Vec<Contender>> {
     ])
 }
 
-/// Nine reads to one write, of entries that are tied to subjects, with 100 bumps a second.
+/// A hold around a commit that takes no time, beside the bare `DEL` that it stands in for.
+pub async fn hold(url: &str, data: Arc<Data>) -> Result<Vec<Contender>> {
+    let (planes, connection) =
+        (Planes::<Profile>::new(url, &data, Options::new())?, peers::redis(url, Nagle::OFF).await?);
+    Ok(vec![
+        contender!("subcache", [data, planes], |n| {
+            let hold = planes
+                .of(n)
+                .client()
+                .hold(Duration::from_secs(10))
+                .key(planes.of(n), &data.keys[n]);
+            Ok(hold
+                .commit(async { Ok::<_, subcache::Error>(()) })
+                .await
+                .map_err(subcache::CommitError::flatten)?)
+        }),
+        contender!("redis DEL", [data, mut connection], |n| {
+            Ok(redis::Cmd::del(&data.flat_keys[n]).exec_async(&mut connection).await?)
+        }),
+    ])
+}
+
+/// Nine reads to one write, of entries that are tied to subjects. The writes, and 100 bumps a
+/// second, come from other clients.
 pub async fn mixed(url: &str, data: Arc<Data>) -> Result<Vec<Contender>> {
     populate(url, &data, true).await?;
     let mut connection = peers::redis(url, Nagle::OFF).await?;
@@ -81,10 +109,12 @@ pub async fn mixed(url: &str, data: Arc<Data>) -> Result<Vec<Contender>> {
         anyhow::Ok(())
     });
     let planes = Planes::<Profile>::new(url, &data, Options::new())?;
-    let mut contenders = vec![contender!("subcache", [data, planes], |n| {
+    let writers = Planes::<Profile>::new(url, &data, Options::new())?;
+    bench::warm(&data, async |n| Ok(planes.of(n).get(&data.keys[n]).await.map(drop)?)).await?;
+    let mut contenders = vec![contender!("subcache", [data, planes, writers], |n| {
         let (plane, key, value) = (planes.of(n), &data.keys[n], &data.values[n]);
         if fastrand::u8(..10) == 0 {
-            Ok(plane.set(Key::from(key).subject(plane.subject(key)?), value).await?)
+            Ok(writers.of(n).set(Key::from(key).subject(plane.subject(key)?), value).await?)
         } else {
             let loader = || async {
                 plane.subject(key).map(|user| Loaded::new(value.clone()).subject(user))
