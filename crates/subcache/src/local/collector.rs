@@ -49,7 +49,10 @@ impl<'a> Collector<'a> {
         let memory = memory.filter(|_| !fences.transport.is_untracked(entry));
         let now = if is_near || memory.is_some() { fences.now() } else { Timestamp::default() };
         let wants_copy = is_near
-            || memory.is_some_and(|memory| memory.is_read_again(fences.watches.id(entry), now));
+            || memory.is_some_and(|memory| {
+                let id = fences.watches.id(entry);
+                memory.entries.get(id, |_| ()).is_some() || memory.admits(&memory.entries, id, now)
+            });
         let (steps, confirmed, watched) = Default::default();
         Self {
             fences,
@@ -76,9 +79,9 @@ impl<'a> Collector<'a> {
         }
         let (watches, id) = (&self.fences.watches, self.fences.watches.id(key));
         let shared = memory.and_then(|memory| {
-            memory.fences.get(id).or_else(|| {
-                let watch = memory.is_read_again(id, self.now).then(|| watches.watch(id));
-                watch.inspect(|watch| memory.fences.insert(id, watch.clone()))
+            memory.fences.get(id, Arc::clone).or_else(|| {
+                let watch = memory.admits(&memory.fences, id, self.now).then(|| watches.watch(id));
+                watch.inspect(|watch| memory.fences.insert(id, watch.clone(), Watch::BYTES))
             })
         });
         let Some(watch) = shared.or_else(|| self.wants_copy.then(|| watches.watch(id))) else {

@@ -11,8 +11,10 @@ use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use super::collector::Collector;
-use super::copy::LocalCopy;
-use super::memory::{Kept, LocalMemory, Shelf};
+use super::copy::{Kept, LocalCopy, fetch, keep};
+use super::memory::LocalMemory;
+use super::proof::Proof;
+use super::shelf::Shelf;
 use crate::entries::{Entries, Lookup, Target};
 use crate::error::Result;
 use crate::fences::{FenceId, Fences};
@@ -47,24 +49,24 @@ pub(crate) enum Tier {
 
 impl<V> Candidate<V> {
     #[inline]
-    pub(crate) fn copy(&self) -> &LocalCopy {
+    pub(crate) fn copy(&self) -> LocalCopy<'_> {
         match self {
-            Self::Encoded(kept) => &kept.0,
-            Self::Decoded(kept, _) => &kept.0,
+            Self::Encoded(kept) => LocalCopy::of(kept),
+            Self::Decoded(kept, _) => LocalCopy::of(kept),
         }
     }
 
     #[inline]
     pub(crate) fn value(&self, decode: impl FnOnce(&[u8]) -> Option<V>) -> Option<V> {
         match self {
-            Self::Encoded(kept) => decode(kept.0.payload()),
-            Self::Decoded(kept, clone) => Some(clone(&kept.1)),
+            Self::Encoded(kept) => decode(LocalCopy::of(kept).payload()),
+            Self::Decoded(kept, clone) => Some(clone(&kept.header.1)),
         }
     }
 
     #[inline]
     pub(crate) fn barrier(&self, fences: &Fences) -> Call {
-        fences.transport.barrier(Call::default(), self.copy().proof.sessions())
+        fences.transport.barrier(Call::default(), self.copy().facts.proof.sessions())
     }
 
     /// One barrier for them all.
@@ -73,7 +75,7 @@ impl<V> Candidate<V> {
         V: 'a,
     {
         let mut sessions = SmallVec::<[Session; 4]>::new();
-        for session in all.flat_map(|candidate| candidate.copy().proof.sessions()) {
+        for session in all.flat_map(|candidate| candidate.copy().facts.proof.sessions()) {
             sessions.extend((!sessions.contains(session)).then_some(*session));
         }
         fences.transport.barrier(Call::default(), &sessions)
@@ -81,7 +83,7 @@ impl<V> Candidate<V> {
 
     #[inline]
     pub(crate) fn is_confirmed(&self, fences: &Fences, barrier: &Answer) -> Result<bool> {
-        let proof = &self.copy().proof;
+        let proof = &self.copy().facts.proof;
         for session in proof.sessions() {
             if !barrier.confirms(*session)? {
                 return Ok(false);
@@ -93,7 +95,7 @@ impl<V> Candidate<V> {
 
 impl<V> Copies<V> {
     pub(crate) fn new(memory: Option<Arc<LocalMemory>>, near: Option<NearOptions<V>>) -> Self {
-        let near = near.map(|options| (Shelf::of_copies(options.bytes), options));
+        let near = near.map(|options| (Shelf::new(options.bytes), options));
         Self { memory, near: near.map(|(shelf, options)| (options, shelf)) }
     }
 
@@ -109,35 +111,31 @@ impl<V> Copies<V> {
         let (id, candidate) = match (&self.near, &self.memory) {
             (Some((options, shelf)), _) => {
                 let id = fences.watches.id(key);
-                (id, Candidate::Decoded(shelf.get(id)?, options.clone))
+                (id, Candidate::Decoded(shelf.get(id, fetch)?, options.clone))
             }
             (None, memory) => {
                 let (memory, id) = (memory.as_ref()?, fences.watches.id(key));
-                (id, Candidate::Encoded(memory.entries.get(id)?))
+                (id, Candidate::Encoded(memory.entries.get(id, fetch)?))
             }
         };
         let copy = candidate.copy();
         let is_wanted = copy.is_of(key)
-            && copy.header.encoding == entries.encoding
+            && copy.facts.header.encoding == entries.encoding
             && tags.iter().all(|tag| copy.has_tag(&fences.keyspace, tag));
-        let tier = match copy.near_until {
+        let tier = match copy.facts.near_until {
             _ if !is_wanted => None,
             Some(until) if Instant::now() < until => Some(Tier::Near),
-            _ if copy.proof.sessions().is_empty() => None,
+            _ if copy.facts.proof.sessions().is_empty() => None,
             _ => {
                 let now = fences.now();
-                let is_due =
-                    now >= entries.refresh_time(&copy.header) || copy.should_be_read_again(id, now);
-                (!is_due).then(|| self.tier(fences, copy.proof.sessions()))
+                let is_due = now >= entries.refresh_time(&copy.facts.header)
+                    || copy.should_be_read_again(id, now);
+                (!is_due).then(|| self.tier(fences, copy.facts.proof.sessions()))
             }
         };
         // Last, so that it follows the barrier that was chosen.
-        let tier = tier.filter(|_| copy.proof.holds(&fences.watches));
-        if let (None, Some(memory)) = (tier, &self.memory) {
-            // So that the read which follows replaces it.
-            memory.is_read_again(id, fences.now());
-        }
-        Some((candidate, tier?))
+        let tier = tier.filter(|_| copy.facts.proof.holds(&fences.watches))?;
+        Some((candidate, tier))
     }
 
     #[inline]
@@ -184,45 +182,42 @@ impl<V> Copies<V> {
         let mut lookup = entries.read_with(target, &mut collector).await?;
         let value = decode(&mut lookup);
         if collector.wants_copy {
-            let hit = value.as_ref().map(|value| (value, &lookup, collector));
-            self.keep(entries, target, hit, began);
+            let proof = value.as_ref().and_then(|_| collector.into_proof());
+            self.replace(entries, target, &lookup, proof.zip(value.as_ref()), began);
         }
         Ok((value, lookup))
     }
 
-    fn keep(
+    /// Puts a hit, or else nothing, in place of any copy that the key had.
+    fn replace(
         &self,
         entries: &Entries,
         target: &Target,
-        hit: Option<(&V, &Lookup, Collector<'_>)>,
+        lookup: &Lookup,
+        mut hit: Option<(Proof, &V)>,
         began: Option<Instant>,
     ) {
-        let id = entries.fences.watches.id(target.entry());
-        let copy = hit.and_then(|(value, hit, collector)| {
-            let (status, mut proof) = (&hit.status, collector.into_proof()?);
-            if status.is_skewed {
-                // Only the server knows when it ends.
-                proof.forget_sessions();
-            }
-            let left = status.now.until(entries.refresh_time(&status.header?));
-            let near_until = self.near.as_ref().zip(began).map(|((options, _), began)| {
-                began + left.map_or(options.bound, |left| left.min(options.bound))
+        let (id, status) = (entries.fences.watches.id(target.entry()), &lookup.status);
+        if let Some((proof, _)) = hit.as_mut().filter(|_| status.is_skewed) {
+            // Only the server knows when it ends.
+            proof.forget_sessions();
+        }
+        if let (Some((options, shelf)), Some(began)) = (&self.near, began) {
+            let left =
+                status.header.and_then(|header| status.now.until(entries.refresh_time(&header)));
+            let until = began + left.map_or(options.bound, |left| left.min(options.bound));
+            let hit = hit.filter(|_| shelf.takes(lookup.bytes().len()));
+            shelf.put(
+                id,
+                hit.and_then(|(proof, value)| {
+                    keep(target, lookup, (proof, Some(until)), (options.clone)(value))
+                }),
+            );
+        } else if let Some(LocalMemory { entries: shelf, .. }) = self.memory.as_deref() {
+            let hit = hit.filter(|(proof, _)| {
+                !proof.sessions().is_empty() && shelf.takes(lookup.bytes().len())
             });
-            if near_until.is_none() && proof.sessions().is_empty() {
-                return None;
-            }
-            Some((LocalCopy::new(target, hit, proof, near_until)?, value))
-        });
-        match (&self.near, &self.memory, copy) {
-            (Some((options, shelf)), _, Some((copy, value))) => {
-                shelf.insert(id, Arc::new((copy, (options.clone)(value))))
-            }
-            (Some((_, shelf)), _, None) => shelf.remove(id),
-            (None, Some(memory), Some((copy, _))) => {
-                memory.entries.insert(id, Arc::new((copy, ())))
-            }
-            (None, Some(memory), None) => memory.entries.remove(id),
-            (None, None, _) => {}
+            shelf.put(id, hit.and_then(|(proof, _)| keep(target, lookup, (proof, None), ())));
         }
     }
 }

@@ -5,6 +5,7 @@ mod copies;
 mod copy;
 mod memory;
 mod proof;
+mod shelf;
 
 pub(crate) use copies::{Candidate, Copies, NearOptions, Tier};
 pub(crate) use memory::LocalMemory;
