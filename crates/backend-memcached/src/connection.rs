@@ -10,15 +10,15 @@ use std::sync::{Arc, Once};
 use backend_connect::{Activity, Address, Credentials, Dialer, Doubt, Io, Login};
 use futures_util::FutureExt;
 use memcache_async::ascii::Protocol;
-use subcache::store::Bytes;
-use tokio::io::{
-    AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, BufStream,
-};
+use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncWrite, AsyncWriteExt, BufReader, BufStream};
 use tokio::time::Instant;
 
 use crate::vetted::{Vetted, not_memcached};
 
 const BUFFER_BYTES: usize = 32 << 10;
+/// This much fits the socket's buffers. More must be sent while the replies are read, because the
+/// server stops reading while they go unread.
+pub(crate) const SAFE_TO_SEND: usize = 16 << 10;
 
 type Stream = BufReader<Vetted<BufStream<Box<dyn Io>>>>;
 
@@ -37,12 +37,20 @@ pub(crate) struct Connection {
     activity: Activity,
 }
 
-/// A value with what `mg` says of it.
-pub(crate) struct Item {
-    pub(crate) value: Bytes,
-    /// `None` if it never expires.
-    pub(crate) seconds_left: Option<u64>,
-    pub(crate) cas: u64,
+pub(crate) async fn send(mut commands: impl AsyncWrite + Unpin, text: &[u8]) -> io::Result<()> {
+    commands.write_all(text).await?;
+    commands.flush().await
+}
+
+/// One line without its end.
+pub(crate) async fn read_line(mut replies: impl AsyncBufRead + Unpin) -> io::Result<String> {
+    let mut line = String::new();
+    replies.read_line(&mut line).await?;
+    if !line.ends_with('\n') {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    line.truncate(line.trim_end().len());
+    Ok(line)
 }
 
 impl Connection {
@@ -148,52 +156,7 @@ impl Connection {
     /// Sends what is queued, and reads one line without its end.
     pub(crate) async fn line(&mut self) -> io::Result<String> {
         self.stream.flush().await?;
-        let mut line = String::new();
-        self.stream.read_line(&mut line).await?;
-        if !line.ends_with('\n') {
-            return Err(io::ErrorKind::UnexpectedEof.into());
-        }
-        line.truncate(line.trim_end().len());
-        Ok(line)
-    }
-
-    /// Queues the command whose reply [`item`](Self::item) reads.
-    pub(crate) async fn queue_inspect(&mut self, key: &str) -> io::Result<()> {
-        self.queue(&format!("mg {key} v t c"), None).await
-    }
-
-    pub(crate) async fn item(&mut self) -> io::Result<Option<Item>> {
-        let line = self.line().await?;
-        let mut words = line.split(' ');
-        match words.next() {
-            Some("EN") => return Ok(None),
-            Some("VA") => {}
-            Some("ERROR") => return Err(io::Error::other("it lacks the meta commands of 1.6")),
-            _ => return Err(io::Error::other(line)),
-        }
-        let length: usize = words.next().and_then(|n| n.parse().ok()).ok_or_else(not_memcached)?;
-        let flag = |name| words.clone().find_map(|word| word.strip_prefix(name)?.parse().ok());
-        let (seconds_left, cas) = (flag('t'), flag('c').ok_or_else(not_memcached)?);
-        let mut value = vec![0; length + 2];
-        self.stream.read_exact(&mut value).await?;
-        value.truncate(length);
-        Ok(Some(Item { value: value.into(), seconds_left, cas }))
-    }
-
-    pub(crate) async fn inspect(&mut self, key: &str) -> io::Result<Option<Item>> {
-        self.queue_inspect(key).await?;
-        self.item().await
-    }
-
-    /// Deletes a key if it is unchanged since it had this CAS id.
-    pub(crate) async fn delete_if(&mut self, key: &str, cas: u64) -> io::Result<bool> {
-        self.queue(&format!("md {key} C{cas}"), None).await?;
-        let line = self.line().await?;
-        match line.as_str() {
-            "HD" | "OK" => Ok(true),
-            "EX" | "NF" => Ok(false),
-            _ => Err(io::Error::other(line)),
-        }
+        read_line(&mut self.stream).await
     }
 
     pub(crate) async fn stats(&mut self, command: &str) -> io::Result<HashMap<String, String>> {

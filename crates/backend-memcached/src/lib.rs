@@ -22,6 +22,7 @@
 //! Every client must list the same servers under the same names, in any order. While two
 //! lists are in use for one keyspace, nothing is cached.
 
+mod commands;
 mod connection;
 mod dump;
 mod expiry;

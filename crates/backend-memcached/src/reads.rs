@@ -6,15 +6,15 @@ use std::ops::Range;
 
 use futures_util::future::try_join;
 use subcache::store::Bytes;
-use tokio::io::{
-    AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader,
-};
+use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, BufReader};
 
-use crate::connection::Connection;
+use crate::connection::{Connection, SAFE_TO_SEND, send};
 use crate::vetted::not_memcached;
 
 /// Some services refuse a line of more than 16 KB.
 const LONGEST_LINE: usize = 16_000;
+
+pub(crate) type Values = Vec<Option<Bytes>>;
 
 /// `get` commands for some keys.
 pub(crate) struct Gets<'a> {
@@ -42,36 +42,25 @@ impl<'a> Gets<'a> {
         Self { keys, text, lines }
     }
 
-    /// Whether they can be sent before any reply is read, without filling the socket's buffers.
-    pub(crate) fn are_few(&self) -> bool {
-        self.lines.len() == 1
+    /// The commands, whose replies [`receive`](Self::receive) reads.
+    pub(crate) fn text(&self) -> &[u8] {
+        &self.text
     }
 
-    /// Buffers them. [`receive`](Self::receive) reads the replies.
-    pub(crate) async fn queue(&self, connection: &mut Connection) -> io::Result<()> {
-        connection.stream().write_all(&self.text).await
-    }
-
-    pub(crate) async fn run(&self, connection: &mut Connection) -> io::Result<Vec<Option<Bytes>>> {
+    pub(crate) async fn run(&self, connection: &mut Connection) -> io::Result<Values> {
         let stream = connection.stream();
-        if self.lines.len() == 1 {
-            self.send(&mut *stream).await?;
+        if self.text.len() <= SAFE_TO_SEND {
+            send(&mut *stream, &self.text).await?;
             return self.receive(stream).await;
         }
-        // Both at once, because the server stops reading while its replies go unread.
         let (replies, commands) = tokio::io::split(stream);
-        Ok(try_join(self.send(commands), self.receive(BufReader::new(replies))).await?.1)
-    }
-
-    async fn send(&self, mut commands: impl AsyncWrite + Unpin) -> io::Result<()> {
-        commands.write_all(&self.text).await?;
-        commands.flush().await
+        Ok(try_join(send(commands, &self.text), self.receive(BufReader::new(replies))).await?.1)
     }
 
     pub(crate) async fn receive(
         &self,
         mut replies: impl AsyncBufRead + Unpin,
-    ) -> io::Result<Vec<Option<Bytes>>> {
+    ) -> io::Result<Values> {
         let (mut values, mut line) = (vec![None; self.keys.len()], Vec::new());
         for asked in &self.lines {
             let mut next = asked.start;

@@ -2,35 +2,34 @@
 
 use std::io;
 
-use futures_util::future::try_join_all;
 use keyspace_core::compact;
 use parking_lot::Mutex;
-use subcache::store::{Bytes, Finding, Outcome, Request, Response, Write};
+use subcache::store::{Finding, Request, Response};
 use subcache::{Error, ErrorKind};
-use tokio::io::AsyncWriteExt;
+use tokio::sync::Semaphore;
 
 use crate::connection::{Connection, Endpoint};
-use crate::reads::Gets;
-use crate::writes::{answer, begin, finish};
+use crate::reads::{Gets, Values};
+use crate::writes;
 
-const MOST_IDLE: usize = 32;
-/// Connections that share one request's conditional writes, each of which waits for answers.
-const FAN_OUT: usize = 4;
-/// Few enough that their answers fit the socket's buffers while the rest is being sent.
-const PIPELINE: usize = 256;
-
-type Values = Vec<Option<Bytes>>;
-type Outcomes = Vec<Result<Outcome, Error>>;
+/// A request has a connection to itself, and the server's limit of them is shared by all clients.
+const MOST_AT_ONCE: usize = 32;
+/// Invalidations have these to themselves.
+const MOST_DURABLE: usize = 8;
+const MOST_IDLE: usize = MOST_AT_ONCE + MOST_DURABLE;
 
 pub(crate) struct Server {
     pub(crate) name: String,
     pub(crate) endpoint: Endpoint,
     idle: Mutex<Vec<Connection>>,
+    /// For other requests, and for durable ones.
+    turns: [Semaphore; 2],
 }
 
 impl Server {
     pub(crate) fn new(endpoint: Endpoint) -> Self {
-        Self { name: endpoint.address.to_string(), endpoint, idle: Mutex::default() }
+        let turns = [MOST_AT_ONCE, MOST_DURABLE].map(Semaphore::new);
+        Self { name: endpoint.address.to_string(), endpoint, idle: Mutex::default(), turns }
     }
 
     pub(crate) fn disconnect(&self) {
@@ -98,6 +97,7 @@ impl Server {
     }
 
     pub(crate) async fn execute(&self, request: &Request) -> Result<Response, Error> {
+        let _turn = self.turns[usize::from(request.durable)].acquire().await;
         self.run(request).await.map_err(|cause| self.failed(cause))
     }
 
@@ -107,11 +107,16 @@ impl Server {
         if values.is_none() && !request.reads_last {
             values = Some(self.read(&gets).await?);
         }
-        let may_follow = values.is_none() && gets.are_few() && request.writes.len() <= PIPELINE;
-        for writes in request.writes.chunks(PIPELINE) {
-            let (written, read) = Box::pin(self.write(writes, may_follow.then_some(&gets))).await?;
-            outcomes.extend(written);
-            values = values.or(read);
+        if !request.writes.is_empty() {
+            let writing = async {
+                let mut connection = self.take().await?;
+                let gets = values.is_none().then_some(&gets);
+                let written = writes::run(&mut connection, &request.writes, gets).await?;
+                self.give_back(connection);
+                io::Result::Ok(written)
+            };
+            let (written, read) = Box::pin(writing).await?;
+            (outcomes, values) = (written, values.or(read));
         }
         match values {
             Some(values) => Ok(Response::new(values, outcomes)),
@@ -126,47 +131,6 @@ impl Server {
             Ok(values)
         };
         self.repeatable(self.any().await?, read).await
-    }
-
-    /// The `gets` follow in the same round trip, and count if every write was done by then.
-    async fn write(
-        &self,
-        writes: &[Write],
-        gets: Option<&Gets<'_>>,
-    ) -> io::Result<(Outcomes, Option<Values>)> {
-        let keys: Vec<_> = writes.iter().map(|write| compact(&write.key)).collect();
-        let mut connection = self.take().await?;
-        for (key, write) in keys.iter().zip(writes) {
-            begin(&mut connection, key, &write.action).await?;
-        }
-        if let Some(gets) = gets {
-            gets.queue(&mut connection).await?;
-        }
-        connection.stream().flush().await?;
-        let mut outcomes = Vec::with_capacity(writes.len());
-        for write in writes {
-            outcomes.push(answer(&mut connection, &write.action).await?);
-        }
-        let values = match gets {
-            Some(gets) => Some(gets.receive(connection.stream()).await?),
-            None => None,
-        };
-        let values = values.filter(|_| outcomes.iter().all(Option::is_some));
-        self.give_back(connection);
-
-        let unanswered = keys.iter().zip(writes).zip(&mut outcomes).filter(|(_, o)| o.is_none());
-        let mut unanswered: Vec<_> = unanswered.collect();
-        let share = unanswered.len().div_ceil(FAN_OUT).max(1);
-        let finishing = try_join_all(unanswered.chunks_mut(share).map(|share| async move {
-            let mut connection = self.take().await?;
-            for ((key, write), outcome) in share {
-                **outcome = Some(finish(&mut connection, key, &write.action).await?);
-            }
-            self.give_back(connection);
-            io::Result::Ok(())
-        }));
-        finishing.await?;
-        Ok((outcomes.into_iter().flatten().collect(), values))
     }
 
     pub(crate) async fn describe(&self) -> Vec<Finding> {
