@@ -106,10 +106,10 @@ async fn a_live_connection_logs_in_again_until_it_is_dropped() {
         Ok(Credentials::new(password).with_user(user).valid_for(millis(200)))
     });
     let proxy = Proxy::start(&world).await;
-    let plane = plane_with(&world, &proxy.url, &options);
-    plane.put("k", "v").await;
+    let store = backend_any::connect_with(&proxy.url, &options).unwrap();
     let is_renewed = async || {
-        assert!(plane.has("k").await);
+        let request = subcache::store::Request::reading(["k"]);
+        store.execute(Default::default(), &request).await.unwrap();
         server.says("CLIENT LIST", "user=second")
     };
     eventually("it is the second user", is_renewed).await;
@@ -117,7 +117,7 @@ async fn a_live_connection_logs_in_again_until_it_is_dropped() {
     let warnings = log.warnings();
     assert!(warnings.contains("token service is down") && !warnings.contains("s3cr3t"));
 
-    drop(plane);
+    drop(store);
     eventually("it is closed", async || !server.says("CLIENT LIST", "user=second")).await;
 }
 

@@ -67,6 +67,10 @@ async fn route(
     loop {
         let words = read_command(&mut client).await?;
         let text = |at: usize| String::from_utf8_lossy(&words[at]).into_owned();
+        if text(0) == "HELLO" && words.len() > 1 {
+            client.write_all(b"-NOPROTO unsupported protocol version\r\n").await.ok()?;
+            continue;
+        }
         let keys = match text(0).as_str() {
             "EVAL" => 3..3 + text(2).parse::<usize>().unwrap(),
             "MGET" => 1..words.len(),

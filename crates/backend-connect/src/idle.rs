@@ -35,8 +35,16 @@ impl Activity {
 
     /// If the connection has been quiet for long enough to be doubted, what to do about it.
     pub fn doubt(&self) -> Option<Doubt> {
-        let last_reply = Duration::from_millis(self.last_reply.load(Relaxed));
-        (self.opened.elapsed() >= last_reply + QUIET).then_some(Doubt(self.patience))
+        (self.silence() >= QUIET).then_some(Doubt(self.patience))
+    }
+
+    /// Whether it will soon be doubted, unless it gets a reply.
+    pub fn is_cooling(&self) -> bool {
+        self.silence() >= QUIET / 2
+    }
+
+    fn silence(&self) -> Duration {
+        self.opened.elapsed().saturating_sub(Duration::from_millis(self.last_reply.load(Relaxed)))
     }
 }
 

@@ -109,7 +109,13 @@ pub(crate) fn plan_barrier(request: &Request, slot: impl Fn(&str) -> u16) -> Sma
         is_tracked: group[0].0,
         ..Step::new(Verb::Read, group[0].1, group.iter().map(|(_, _, item)| *item))
     };
-    items.chunk_by(|a, b| (a.0, a.1) == (b.0, b.1)).map(step).collect()
+    let mut steps: SmallVec<[_; 2]> =
+        items.chunk_by(|a, b| (a.0, a.1) == (b.0, b.1)).map(step).collect();
+    // The first read comes no later than any that is tracked.
+    if let Some(first) = steps.iter().position(|step| step.items[0] == 0) {
+        steps.swap(0, first);
+    }
+    steps
 }
 
 /// A response that no reply has filled in yet.

@@ -190,6 +190,10 @@ impl Connection {
         self.reports.as_ref()
     }
 
+    pub(crate) fn is_cooling(&self) -> bool {
+        self.activity.is_cooling()
+    }
+
     pub(crate) fn doubt(&self) -> Option<Doubt> {
         self.activity.doubt()
     }

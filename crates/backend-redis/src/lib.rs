@@ -27,6 +27,7 @@ mod barriers;
 mod cluster;
 mod commands;
 mod connection;
+mod describe;
 mod endpoint;
 mod error;
 mod exchange;

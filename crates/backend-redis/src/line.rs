@@ -55,6 +55,14 @@ impl Line {
         self.current.lock().as_ref().is_none_or(|current| current.history() == Some(history))
     }
 
+    /// Pings a quiet connection in the background, so that the next call need not doubt it.
+    pub(crate) fn keep_warm(&self) {
+        if let Some(connection) = self.current().filter(|connection| connection.is_cooling()) {
+            let ping = async move { connection.send(&redis::cmd("PING")).await };
+            tokio::spawn(timeout(ANSWER_TIMEOUT, ping));
+        }
+    }
+
     /// Runs an exchange that may run twice, as it does if an idle connection proves to be gone.
     pub(crate) async fn repeatable<T, F: Future<Output = Result<T, Error>>>(
         &self,

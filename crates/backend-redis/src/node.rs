@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use futures_util::{Stream, stream};
-use redis::{Cmd, FromRedisValue, InfoDict, Value};
-use subcache::store::{Finding, Request, Response};
+use redis::{Cmd, FromRedisValue, Value};
+use subcache::store::{Request, Response};
 use subcache::{Error, ErrorKind};
 use tokio::time::timeout;
 
@@ -24,6 +24,8 @@ pub(crate) struct Node {
     pub(crate) address: String,
     role: Role,
     shared: Line,
+    /// For invalidations and surveys, which must not wait behind large values.
+    urgent: Line,
     pub(crate) barriers: Arc<Barriers>,
     waiting: Arc<Waiting>,
 }
@@ -34,6 +36,7 @@ impl Node {
             address: endpoint.address.to_string(),
             role,
             barriers: Barriers::new(&endpoint, role),
+            urgent: Line::new(endpoint.clone(), role),
             shared: Line::new(endpoint, role),
             waiting: Waiting::new(),
         })
@@ -43,9 +46,12 @@ impl Node {
         self.shared.endpoint()
     }
 
+    fn lines(&self) -> [&Line; 3] {
+        [&self.shared, &self.urgent, &self.barriers.line]
+    }
+
     pub(crate) fn disconnect(&self) {
-        self.shared.disconnect();
-        self.barriers.line.disconnect();
+        self.lines().into_iter().for_each(Line::disconnect);
         self.waiting.retain(|_| false);
     }
 
@@ -73,9 +79,9 @@ impl Node {
         exchange: impl Fn(Arc<Connection>) -> F,
     ) -> Result<T, Error> {
         let inquiry = async {
-            match self.shared.repeatable(&exchange).await {
+            match self.urgent.repeatable(&exchange).await {
                 // Most often the server has closed the connection, and a new one will do.
-                Err(_) => self.shared.repeatable(&exchange).await,
+                Err(_) => self.urgent.repeatable(&exchange).await,
                 answer => answer,
             }
         };
@@ -84,19 +90,24 @@ impl Node {
         })
     }
 
-    /// Asks who the server is now, and perhaps `also` something else, on the connection that calls
-    /// use. Connections that were opened to another life of the server are dropped.
+    /// Asks who the server is now, and perhaps `also` something else. Connections that were
+    /// opened to another life of the server are dropped.
     pub(crate) async fn identify(
         &self,
         also: Option<&Cmd>,
     ) -> Result<(Identity, Option<Value>), Error> {
+        let proxy = || (Identity::Unknown("it is a proxy".into()), None);
+        // Any connection that has had a key to ask with may have found that out.
+        if self.lines().iter().filter_map(|line| line.current()).any(|found| found.is_proxied()) {
+            return Ok(proxy());
+        }
         let mut questions = redis::pipe();
         questions.cmd("INFO");
         also.into_iter().for_each(|command| _ = questions.add_command(command.clone()));
         let questions = &questions;
         let exchange = |connection: Arc<Connection>| async move {
             if connection.is_proxied() {
-                return Ok((Identity::Unknown("it is a proxy".into()), None));
+                return Ok(proxy());
             }
             let mut replies = connection.send_all(questions).await?.into_iter();
             let info = replies.next().ok_or_else(unexpected_reply)?;
@@ -104,10 +115,11 @@ impl Node {
         };
         let (identity, reply) = self.inquire(exchange).await?;
         // If they lead to two servers, either may be the one that the address has left.
-        if !self.shared.names(identity.history()) || !self.barriers.line.names(identity.history()) {
-            self.shared.disconnect();
-            self.barriers.line.disconnect();
+        if !self.lines().iter().all(|line| line.names(identity.history())) {
+            self.lines().into_iter().for_each(Line::disconnect);
         }
+        self.shared.keep_warm();
+        self.barriers.line.keep_warm();
         self.waiting.retain(|line| line.names(identity.history()));
         Ok((identity, reply))
     }
@@ -125,7 +137,8 @@ impl Node {
     ) -> Result<(Sent, T), Error> {
         let own =
             replication.is_on().then(|| Box::new(self.waiting.take(self.endpoint(), self.role)));
-        let line = own.as_deref().unwrap_or(&self.shared);
+        let line =
+            own.as_deref().unwrap_or(if request.durable { &self.urgent } else { &self.shared });
         let exchanged = match request.is_repeatable() {
             true => line.repeatable(exchange).await,
             false => line.once(exchange).await,
@@ -270,64 +283,13 @@ impl Node {
         Ok((next, keys.into_iter().filter_map(|key| String::from_utf8(key).ok()).collect()))
     }
 
-    pub(crate) async fn describe(&self) -> Vec<Finding> {
-        let mut findings = self.facts().await;
-        if !self.endpoint().is_trusted
-            && !findings.iter().any(|finding| finding.is_problem)
-            && let Ok((identity, _)) = self.identify(None).await
-        {
-            let life = identity.into_life(&self.address).map(|life| life.to_string());
-            findings.push(Finding::new(Some(&self.address), "identity", life));
-        }
-        if !findings.iter().any(|finding| finding.is_problem) {
-            findings.push(Finding::new(
-                Some(&self.address),
-                "local copies",
-                Ok(self.tracks().await),
-            ));
-        }
-        findings
-    }
-
-    async fn tracks(&self) -> String {
+    /// Why barriers are plain reads here, if they are.
+    pub(crate) async fn check_tracking(&self) -> Result<(), Error> {
         // Only a call's key can pass the user's key patterns, so a call must have found the routing.
-        let routing = self.shared.current().and_then(|connection| connection.known_routing());
-        let checked = match routing {
+        let known = |line: &Line| line.current()?.known_routing();
+        match self.lines().into_iter().find_map(known) {
             Some(Routing::Direct) | None => self.barriers.check(None).await,
             Some(_) => Err(may_be_a_proxy()),
-        };
-        match checked {
-            Ok(()) => "on: the server reports changes".into(),
-            Err(cause) => format!("off, so each read fetches its entry: {cause}"),
         }
-    }
-
-    async fn facts(&self) -> Vec<Finding> {
-        let finding = |topic, fact| Finding::new(Some(&self.address), topic, fact);
-        let info: InfoDict = match self.query(&redis::cmd("INFO")).await {
-            Ok(info) => info,
-            Err(error) if matches!(error.kind(), ErrorKind::Refused | ErrorKind::Unsupported) => {
-                return vec![finding("version", Ok(format!("unknown ({error})")))];
-            }
-            Err(error) => return vec![finding("version", Err(error))],
-        };
-        let fact = |name| info.get::<String>(name).unwrap_or_default();
-        let products = [("Valkey", "valkey_version"), ("Kvrocks", "kvrocks_version")];
-        let known = products.into_iter().find(|(_, field)| info.contains_key(field));
-        let (product, field) = known.unwrap_or(("Redis", "redis_version"));
-        let version = format!("{product} {}", fact(field));
-        let limit = match fact("maxmemory").as_str() {
-            "0" => "no limit".into(),
-            _ => format!("a limit of {}", fact("maxmemory_human")),
-        };
-        let eviction =
-            format!("{}; {} used, {limit}", fact("maxmemory_policy"), fact("used_memory_human"));
-        let replication =
-            format!("{}; connected replicas: {}", fact("role"), fact("connected_slaves"));
-        vec![
-            finding("version", Ok(version)),
-            finding("eviction policy", Ok(eviction)),
-            finding("replication", Ok(replication)),
-        ]
     }
 }

@@ -13,6 +13,7 @@ use subcache::{Error, Store};
 #[cfg(feature = "cluster")]
 use crate::cluster::{self, Cluster};
 use crate::connection::Role;
+use crate::describe::describe;
 use crate::endpoint::Endpoint;
 use crate::identity::Succession;
 use crate::listeners::Listeners;
@@ -225,8 +226,7 @@ impl Store for RedisStore {
     async fn describe(&self) -> Vec<Finding> {
         match self.primaries().await {
             Ok(nodes) => {
-                let mut findings =
-                    join_all(nodes.iter().map(|node| node.describe())).await.concat();
+                let mut findings = join_all(nodes.iter().map(|node| describe(node))).await.concat();
                 findings.extend(nodes.first().and_then(|node| node.endpoint().describe()));
                 findings
             }
