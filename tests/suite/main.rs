@@ -41,6 +41,7 @@ mod sessions;
 mod sick_nodes;
 mod slow_lists;
 mod sources;
+mod stress;
 mod support;
 mod tls;
 mod tracking;

@@ -1,3 +1,4 @@
+pub mod distance;
 pub mod gate;
 pub mod nodes;
 pub mod proxy;

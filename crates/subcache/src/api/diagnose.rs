@@ -1,6 +1,7 @@
 //! A check-up for operators.
 
 use std::collections::BTreeMap;
+use std::mem::replace;
 use std::time::Duration;
 
 use futures_util::TryStreamExt;
@@ -8,7 +9,7 @@ use keyspace_core::{ParsedKey, Scope};
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::fences::{FenceId, Fences};
-use crate::store::{Action, Bytes, Finding, Keys};
+use crate::store::{Action, Bytes, Finding, Keys, slot_tags};
 use crate::transport::Kind;
 
 const MOST_KEYS_LISTED: usize = 1_000_000;
@@ -31,12 +32,26 @@ pub(super) async fn diagnose(fences: &Fences) -> Vec<Finding> {
 }
 
 pub(super) async fn ping(fences: &Fences) -> Result<()> {
-    exists(fences, &FenceId::scope(&fences.keyspace, Scope::All)).await.map(drop)
+    let keys = FenceId::scope(&fences.keyspace, Scope::All).copies(fences.transport.stripes());
+    any_exists(fences, &keys).await?;
+    if fences.transport.stripes().is_none() {
+        return Ok(());
+    }
+    // A server need not hold any fence. By now the store knows where its shards are.
+    let mut is_asked = [false; 256];
+    let mut is_new =
+        |key: &str| !replace(&mut is_asked[usize::from(fences.transport.shard(key).0)], true);
+    keys.iter().for_each(|key| _ = is_new(key));
+    let samples = slot_tags().iter().map(|tag| format!("{}:meta:{{{tag}}}", fences.keyspace));
+    any_exists(fences, &samples.filter(|key| is_new(key)).collect::<Vec<_>>()).await.map(drop)
 }
 
 /// Whether any stripe has the fence.
 pub(super) async fn exists(fences: &Fences, fence: &FenceId<'_>) -> Result<bool> {
-    let keys = fence.copies(fences.transport.stripes());
+    any_exists(fences, &fence.copies(fences.transport.stripes())).await
+}
+
+async fn any_exists(fences: &Fences, keys: &[String]) -> Result<bool> {
     let call = fences.transport.read(keys.iter().map(String::as_str));
     let answer = call.answer().await;
     (0..keys.len()).try_fold(false, |any, key| Ok(any | answer.value(key)?.is_some()))

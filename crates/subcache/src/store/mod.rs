@@ -20,6 +20,7 @@ pub use history::{History, Past, Primary, Survey};
 pub use keys::Keys;
 pub use memory::MemoryStore;
 pub use request::{Action, HEAD_BYTES, Outcome, Request, Response, Write, head};
+pub(crate) use stripes::slot_tags;
 pub use stripes::{SLOTS, Stripes, slot};
 pub use tracking::{Listener, Tracking};
 pub use url::split_hosts;

@@ -32,6 +32,16 @@ static SUFFIXES: LazyLock<Vec<String>> = LazyLock::new(|| {
     suffixes
 });
 
+/// For each slot, a number that hashes to it.
+pub(crate) fn slot_tags() -> &'static [u32] {
+    static TAGS: LazyLock<Vec<u32>> = LazyLock::new(|| {
+        let mut tags = vec![0; SLOTS];
+        (0..110_000).for_each(|tag: u32| tags[slot(&tag.to_string())] = tag);
+        tags
+    });
+    &TAGS
+}
+
 /// How many copies of each scope's fence a sharded store keeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -78,6 +88,11 @@ mod tests {
         assert_eq!(slot("123456789"), 0x31C3);
         assert_eq!(slot("a{123456789}{b}"), 0x31C3);
         assert_ne!(slot("{}{123456789}"), 0x31C3);
+    }
+
+    #[test]
+    fn every_slot_has_a_tag() {
+        assert!(slot_tags().iter().map(|tag| slot(&tag.to_string())).eq(0..SLOTS));
     }
 
     #[test]

@@ -36,6 +36,8 @@ pub(super) struct Batch {
     pub(super) deadline: Instant,
     pub(super) reply: Arc<Reply>,
     pub(super) calls: usize,
+    /// How many requests of its queue were on the wire once it was.
+    pub(super) in_flight: usize,
     /// Every caller that was ready to run has had its chance to join.
     pub(super) is_gathered: bool,
     value_bytes: usize,
@@ -69,6 +71,7 @@ impl Batch {
             deadline,
             reply: Arc::default(),
             calls: 0,
+            in_flight: 1,
             is_gathered: false,
             value_bytes: 0,
             index,

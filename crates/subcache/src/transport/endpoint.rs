@@ -32,7 +32,10 @@ pub(super) struct Endpoint {
     pub(super) is_untracked: AtomicBool,
     trust: Arc<Trust>,
     shard: Shard,
+    /// Since the last success.
     failures: AtomicU32,
+    /// It wraps around.
+    successes: AtomicU32,
     cause: Mutex<Option<Error>>,
 }
 
@@ -43,8 +46,18 @@ impl Endpoint {
         shard: Shard,
         timeout: Duration,
     ) -> Arc<Self> {
-        let (last_barrier, is_untracked, failures, cause) = Default::default();
-        Arc::new(Self { store, timeout, last_barrier, is_untracked, trust, shard, failures, cause })
+        let (last_barrier, is_untracked, failures, successes, cause) = Default::default();
+        Arc::new(Self {
+            store,
+            timeout,
+            last_barrier,
+            is_untracked,
+            trust,
+            shard,
+            failures,
+            successes,
+            cause,
+        })
     }
 
     /// The error to give at once, while the server is known to be down.
@@ -60,13 +73,14 @@ impl Endpoint {
     pub(super) async fn send(
         self: &Arc<Self>,
         request: &Request,
+        sent: Instant,
         deadline: Instant,
     ) -> Result<Delivery> {
-        let sent = Instant::now();
         let left = deadline.saturating_duration_since(sent);
         if left.is_zero() {
             return Err(self.timed_out());
         }
+        let (successes, failures) = (self.successes.load(Relaxed), self.failures.load(Relaxed));
         let sent_in = self.trust.era(&[]);
         let result = match timeout_at(deadline, self.execute(request)).await {
             Ok(result) => result,
@@ -78,7 +92,15 @@ impl Endpoint {
             }
         };
         match &result {
-            Err(error) if error.is_outage() => self.record_failure(request, error),
+            Err(error) if error.is_outage() => {
+                // One connection fails all of its requests at once, while others go on.
+                let is_alone = self.failures.load(Relaxed) == failures;
+                if self.successes.load(Relaxed) == successes
+                    && (is_alone || error.kind() == ErrorKind::Timeout)
+                {
+                    self.record_failure(request, error);
+                }
+            }
             _ => self.record_success(),
         }
         let response = result?;
@@ -116,6 +138,7 @@ impl Endpoint {
     }
 
     fn record_success(&self) {
+        self.successes.fetch_add(1, Relaxed);
         if self.failures.load(Relaxed) > 0 && self.failures.swap(0, Relaxed) >= FAILURES_TO_OPEN {
             tracing::info!(backend = self.store.name(), shard = self.shard.0, "the store is back");
         }
@@ -128,13 +151,15 @@ impl Endpoint {
             let (backend, shard) = (self.store.name(), self.shard.0);
             tracing::warn!(backend, shard, %error, "the store is down; calls no longer wait for it");
             let written = request.writes.iter().map(|write| write.key.as_str());
-            let reads = request.reads.iter().chain(written).take(1).collect();
-            tokio::spawn(Probe(Arc::downgrade(self)).run(Request { reads, ..Request::default() }));
+            let mut probe = Request::reading(request.reads.iter().chain(written).take(1));
+            // Without a key, only a barrier goes to the server.
+            probe.tracked = probe.reads.is_empty().then(Vec::new);
+            tokio::spawn(Probe(Arc::downgrade(self)).run(probe));
         }
     }
 }
 
-/// Reads one key until the server answers or the client is dropped.
+/// Repeats a small request until the server answers or the client is dropped.
 struct Probe(Weak<Endpoint>);
 
 impl Probe {
@@ -146,7 +171,8 @@ impl Probe {
                 return;
             };
             // Only the effect on the endpoint's health matters.
-            let _ = endpoint.send(&request, Instant::now() + endpoint.timeout).await;
+            let now = Instant::now();
+            let _ = endpoint.send(&request, now, now + endpoint.timeout).await;
         }
     }
 }

@@ -7,6 +7,7 @@ mod receipt;
 mod router;
 mod session;
 mod trust;
+mod window;
 
 pub(crate) use batch::Read;
 pub(crate) use queue::Kind;

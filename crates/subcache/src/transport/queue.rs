@@ -3,6 +3,9 @@
 //! A caller that finds the queue idle sends for itself. Others join the last batch in the queue,
 //! which is sent when it is full or when no other caller is ready to run. A batch leaves the
 //! queue before it is sent, so every part of a reply was read after each of its calls began.
+//!
+//! Past the server's capacity, calls are refused before they are sent, so that those which are sent
+//! still have time to succeed.
 
 use std::collections::VecDeque;
 use std::pin::Pin;
@@ -16,10 +19,10 @@ use tokio::time::Instant;
 
 use super::batch::{Batch, Read, Reply};
 use super::endpoint::{Delivery, Endpoint};
+use super::window::Window;
 use crate::error::{Error, ErrorKind};
 use crate::store::{Layout, Request, Write};
 
-const MAX_IN_FLIGHT: usize = 4;
 const MAX_BATCH_CALLS: usize = 128;
 /// Larger replies fall out of the processor's cache, and keep their first caller waiting.
 const REPLY_BYTES: usize = 256 << 10;
@@ -52,6 +55,7 @@ struct State {
     bytes: usize,
     /// Requests on the wire.
     in_flight: usize,
+    window: Window,
     /// Calls that are queued or on the wire.
     calls: usize,
     /// The recent peak of `calls`.
@@ -98,9 +102,10 @@ impl Queue {
             let mut state = self.state.lock();
             if may_go_solo && state.calls == 0 && state.demand <= 1 {
                 (state.in_flight, state.calls) = (1, 1);
-            } else if state.bytes > self.max_queued_bytes {
-                let message = "too many calls are waiting for the store";
-                refusal = Some(Error::new(ErrorKind::Overloaded, message));
+            } else if state.bytes > self.max_queued_bytes
+                || state.batches.len() > state.window.most_waiting && self.is_standing(&state)
+            {
+                refusal = Some(overloaded());
             } else {
                 let open =
                     |keys| Batch::shared(keys, blank(), self.deadline()).with_witness(witness);
@@ -122,6 +127,13 @@ impl Queue {
             return (reply, None);
         }
         (reply, Some(Solo(Some(Box::pin(self.in_flight(batch).send())))))
+    }
+
+    /// A burst is given its chance, and so is every invalidation.
+    #[cold]
+    fn is_standing(&self, state: &State) -> bool {
+        let is_old = |first: &Batch| first.deadline + self.endpoint.timeout / 8 < self.deadline();
+        self.kind != Kind::Invalidation && state.batches.front().is_some_and(is_old)
     }
 
     pub(super) fn is_down(&self) -> bool {
@@ -154,6 +166,10 @@ impl Queue {
     }
 }
 
+fn overloaded() -> Error {
+    Error::new(ErrorKind::Overloaded, "too many calls are waiting for the store")
+}
+
 impl State {
     #[inline]
     fn most_calls(&self) -> usize {
@@ -175,7 +191,7 @@ impl State {
             self.batches.push_back(batch);
         }
         let batch = self.batches.back_mut().expect("a batch is open");
-        let before = batch.bytes();
+        let before = if batch.calls == 0 { 0 } else { batch.bytes() };
         batch.add(reads, writes, place);
         self.bytes += batch.bytes() - before;
         self.calls += 1;
@@ -192,14 +208,16 @@ impl State {
         let enough = self.demand.div_ceil(shares).max(4).min(self.most_calls());
         let first = self.batches.front()?;
         let is_ready = first.is_gathered || first.is_full(enough) || self.batches.len() > 1;
-        if self.in_flight >= MAX_IN_FLIGHT || !is_ready {
+        if self.in_flight >= self.window.size || !is_ready {
             return None;
         }
         self.in_flight += 1;
         self.bytes -= first.bytes();
         self.last_batch_keys = first.request.reads.len().min(1024);
         self.demand = self.calls.max(self.demand * 7 / 8);
-        self.batches.pop_front()
+        let mut batch = self.batches.pop_front()?;
+        batch.in_flight = self.in_flight;
+        Some(batch)
     }
 }
 
@@ -249,21 +267,41 @@ impl InFlight {
             tokio::task::coop::consume_budget().await;
         }
         self.batch.close();
-        let result = self.queue.endpoint.send(&self.batch.request, self.batch.deadline).await;
+        let (sent, timeout) = (Instant::now(), self.queue.endpoint.timeout);
+        if self.is_too_late(sent) {
+            let next = self.finish().and_then(|mut state| state.take_ready());
+            self.batch.reply.complete(Err(overloaded()));
+            return self.queue.spawn(next);
+        }
+        let result = self.queue.endpoint.send(&self.batch.request, sent, self.batch.deadline).await;
         // A request that failed may have been too large to finish in time.
         let fitting_calls = result.as_ref().map_or(1, |Delivery { response, .. }| {
             let bytes: usize = response.values.iter().flatten().map(|value| value.len()).sum();
             REPLY_BYTES * self.batch.calls / bytes.max(1)
         });
+        let in_flight = self.batch.in_flight;
         // Before anyone wakes, so that a lone caller's next call finds the queue idle.
-        let next = self.finish().and_then(|mut state| {
+        let next = self.finish().map(|mut state| {
             // One large value should not break up the batches that follow it.
             let least = state.most_calls().div_ceil(2);
             state.excess_calls = MAX_BATCH_CALLS - fitting_calls.clamp(least, MAX_BATCH_CALLS);
-            state.take_ready()
+            match &result {
+                Ok(_) => state.window.answered(sent.elapsed(), in_flight, timeout),
+                Err(_) => state.window.failed(),
+            }
+            // The window may have grown by one.
+            [state.take_ready(), state.take_ready()]
         });
         self.batch.reply.complete(result);
-        self.queue.spawn(next);
+        next.into_iter().flatten().for_each(|next| self.queue.spawn(next));
+    }
+
+    fn is_too_late(&self, now: Instant) -> bool {
+        let (queue, left) = (&self.queue, self.batch.deadline.saturating_duration_since(now));
+        let timeout = queue.endpoint.timeout;
+        left < timeout / 2
+            && queue.kind != Kind::Invalidation
+            && queue.state.lock().window.least_time(timeout).is_some_and(|least| left < least)
     }
 
     fn finish(&mut self) -> Option<parking_lot::MutexGuard<'_, State>> {
