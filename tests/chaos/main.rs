@@ -34,8 +34,9 @@ async fn main() -> Result<()> {
         let report = run.await??;
         println!("{topology:?}: {report}");
         report.violations.iter().take(10).for_each(|violation| println!("  {violation}"));
-        is_clean &= report.is_clean();
+        let has_used_copies = report.tally.local_hits > 0 && report.tally.leased_hits > 0;
+        is_clean &= report.is_clean() && (has_used_copies || topology == Topology::Memcached(3));
     }
-    ensure!(is_clean, "a promise was broken, or a deployment served no hits");
+    ensure!(is_clean, "a promise was broken, or a deployment served no hits of some kind");
     Ok(())
 }

@@ -75,6 +75,10 @@ pub struct Tally {
     pub operations: u64,
     /// Values that came from the cache.
     pub hits: u64,
+    /// Hits on local copies that a barrier confirmed.
+    pub local_hits: u64,
+    /// Hits on local copies under a lease.
+    pub leased_hits: u64,
     /// Calls that returned an error.
     pub errors: u64,
     /// Faults that were injected.
@@ -85,6 +89,8 @@ impl AddAssign for Tally {
     fn add_assign(&mut self, other: Self) {
         self.operations += other.operations;
         self.hits += other.hits;
+        self.local_hits += other.local_hits;
+        self.leased_hits += other.leased_hits;
         self.errors += other.errors;
         self.faults += other.faults;
     }
@@ -92,8 +98,12 @@ impl AddAssign for Tally {
 
 impl fmt::Display for Tally {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { operations, hits, errors, faults } = self;
-        write!(f, "{operations} operations, {hits} hits, {errors} errors, {faults} faults")
+        let Self { operations, hits, local_hits, leased_hits, errors, faults } = self;
+        write!(
+            f,
+            "{operations} operations, {hits} hits ({local_hits} local, {leased_hits} \
+             leased), {errors} errors, {faults} faults"
+        )
     }
 }
 

@@ -4,6 +4,7 @@ mod checker;
 #[cfg(doctest)]
 mod manual;
 mod model;
+mod operation;
 pub mod simulation;
 mod workload;
 

@@ -10,53 +10,10 @@ use tokio::time::{sleep, timeout};
 
 use crate::checker::{Checker, Origin, Read, Tick};
 use crate::model::{Cover, FAMILIES, SUBJECTS, Slot, TENANTS};
+use crate::operation::Operation;
 
 const NEAR_BOUND: Duration = Duration::from_millis(40);
 const COMMIT_DEADLINE_MILLIS: u64 = 24;
-
-#[derive(Clone, Copy, Debug)]
-enum Operation {
-    Get,
-    GetMany,
-    Load,
-    LoadOwned,
-    LoadMany,
-    Reload,
-    Commit,
-    Set,
-    SetMany,
-    Invalidate,
-    InvalidateMany,
-    InvalidateGroup,
-    Bump,
-    Clear,
-    Purge,
-    Generation,
-    Epoch,
-}
-
-const WEIGHTS: [(Operation, usize); 17] = {
-    use Operation::*;
-    [
-        (Get, 24),
-        (GetMany, 4),
-        (Load, 22),
-        (LoadOwned, 6),
-        (LoadMany, 4),
-        (Reload, 3),
-        (Commit, 5),
-        (Set, 5),
-        (SetMany, 1),
-        (Invalidate, 7),
-        (InvalidateMany, 1),
-        (InvalidateGroup, 2),
-        (Bump, 11),
-        (Clear, 5),
-        (Purge, 1),
-        (Generation, 4),
-        (Epoch, 1),
-    ]
-};
 
 /// One process: a client and its planes.
 #[derive(Debug)]
@@ -101,7 +58,7 @@ impl Process {
     /// Each plane gets a random set of options.
     pub fn new(id: usize, client: Client, checker: Arc<Checker>, random: &mut Rng) -> Arc<Self> {
         let millis = Duration::from_millis;
-        let near_bound = (random.u8(..6) == 0).then_some(NEAR_BOUND);
+        let near_bound = [NEAR_BOUND, NEAR_BOUND, Duration::ZERO].get(random.usize(..12)).copied();
         let planes = FAMILIES.each_ref().map(|family| {
             let mut options = Options::new().lease(millis(45)).load_wait(millis(60));
             if random.u8(..4) > 0 {
@@ -149,17 +106,33 @@ impl Process {
         Read { began: self.checker.tick(), slot, client: self.id, near_bound }
     }
 
-    /// Runs one random operation on one of `slots`, and sometimes cancels it.
-    pub async fn step(self: &Arc<Self>, slots: &Arc<[Slot]>, random: &mut Rng) {
-        let mut draw = random.usize(..WEIGHTS.iter().map(|(_, weight)| weight).sum::<usize>());
-        let is_drawn =
-            |(_, weight): &&(_, usize)| draw.checked_sub(*weight).map(|d| draw = d).is_none();
-        let (operation, _) = *WEIGHTS.iter().find(is_drawn).expect("the draw is below the sum");
-        let operation = if self.checker.holds_survive && random.u8(..8) == 0 {
-            Operation::Commit
-        } else {
-            operation
-        };
+    /// Runs one random operation on one of `slots`, and sometimes cancels it. Says on which.
+    pub async fn step(self: &Arc<Self>, slots: &Arc<[Slot]>, random: &mut Rng) -> Slot {
+        let is_commit = self.checker.holds_survive && random.u8(..8) == 0;
+        let operation = if is_commit { Operation::Commit } else { Operation::random(random) };
+        self.perform(operation, slots, random).await
+    }
+
+    /// The same, but only a read.
+    pub async fn read(self: &Arc<Self>, slots: &Arc<[Slot]>, random: &mut Rng) {
+        self.perform(Operation::random_read(random), slots, random).await;
+    }
+
+    /// Adds its hits on copies to the tally. Call it once, when it has finished.
+    pub fn count_local_hits(&self) {
+        let mut tally = self.checker.tally.lock();
+        for stats in self.planes.iter().map(SubCache::stats) {
+            tally.local_hits += stats.local_hits;
+            tally.leased_hits += stats.leased_hits;
+        }
+    }
+
+    async fn perform(
+        self: &Arc<Self>,
+        operation: Operation,
+        slots: &Arc<[Slot]>,
+        random: &mut Rng,
+    ) -> Slot {
         let slot = slots[random.usize(..slots.len())];
         let patience =
             Duration::from_millis(if random.u8(..16) == 0 { random.u64(..12) } else { 60_000 });
@@ -173,6 +146,7 @@ impl Process {
         let mut tally = self.checker.tally.lock();
         tally.operations += 1;
         tally.errors += u64::from(matches!(result, Ok(Err(_))));
+        slot
     }
 
     async fn run(

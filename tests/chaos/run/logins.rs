@@ -32,6 +32,8 @@ pub async fn run(writer: Client, reader: Client, is_over: Arc<AtomicBool>) -> Ve
             revoked.push_front(oldest);
             revoked.truncate(WATCHED);
         }
+        // So that the reader has a copy of each login when it is revoked.
+        let _ = reader.get_many(live.iter().take(8).map(u32::to_string).collect::<Vec<_>>()).await;
         let keys: Vec<_> = revoked.iter().map(u32::to_string).collect();
         for served in reader.get_many(&keys).await.into_iter().flatten().flatten() {
             stale.push(format!("login {served} was served after it had been revoked"));

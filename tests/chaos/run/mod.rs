@@ -52,30 +52,35 @@ pub async fn run(topology: Topology, duration: Duration, url_options: &str) -> R
         _ => &["--maxmemory", "4mb", "--maxmemory-policy", "allkeys-random", "--save", "5 1"],
     };
     let deployment = spawn_blocking(move || Deployment::start(topology, settings)).await??;
-    let (checker, is_over) = (Arc::new(Checker::default()), Arc::new(AtomicBool::new(false)));
-    let client = |app_id| -> Result<Client> {
-        let options = ClientOptions::new().timeout(Duration::from_millis(700));
-        Ok(Client::with_options(
-            backend_any::connect(&format!("{}{url_options}", deployment.url))?,
-            Keyspace::new(app_id, "")?,
-            options,
-        ))
+    let is_over = Arc::new(AtomicBool::new(false));
+    let options = ClientOptions::new().timeout(Duration::from_millis(700));
+    let client_with = |app_id, options| -> Result<Client> {
+        let store = backend_any::connect(&format!("{}{url_options}", deployment.url))?;
+        Ok(Client::with_options(store, Keyspace::new(app_id, "")?, options))
     };
-    let mut random = Rng::new();
-    let slots: Arc<[Slot]> = (0..16).map(|_| Slot::random(&mut random)).collect();
-    let mut callers = JoinSet::new();
-    for id in 0..4 {
-        let process = Process::new(id, client("chaos")?, checker.clone(), &mut random);
-        for _ in 0..6 {
-            let (process, slots, is_over) = (process.clone(), slots.clone(), is_over.clone());
-            let mut random = random.fork();
-            callers.spawn(async move {
-                while !is_over.load(Relaxed) {
-                    process.step(&slots, &mut random).await;
-                    tokio::time::sleep(Duration::from_millis(random.u64(..8))).await;
-                }
-            });
+    let client = |app_id| client_with(app_id, options.clone());
+    let memory = |bytes| options.clone().local_memory(bytes);
+    let lease = |millis| options.clone().read_lease(Duration::from_millis(millis));
+    // In a keyspace with leases every writer waits, which could hide a fault of strict reads.
+    let keyspaces = [
+        ("strict", [options.clone(), memory(8000), memory(0)]),
+        ("leased", [lease(5), lease(20), options.clone()]),
+    ];
+    let (mut random, mut callers) = (Rng::new(), JoinSet::new());
+    let (mut checkers, mut processes) = (Vec::new(), Vec::new());
+    for (app_id, clients) in keyspaces {
+        let checker = Arc::new(Checker::default());
+        let slots: Arc<[Slot]> = (0..12).map(|_| Slot::random(&mut random)).collect();
+        for (id, options) in clients.into_iter().enumerate() {
+            let client = client_with(app_id, options)?;
+            let process = Process::new(id, client, checker.clone(), &mut random);
+            for only_reads in [true, false, false, false] {
+                let caller = (process.clone(), only_reads);
+                callers.spawn(call(caller, slots.clone(), is_over.clone(), random.fork()));
+            }
+            processes.push(process);
         }
+        checkers.push(checker);
     }
     callers.spawn(crowd(client("neighbour")?, is_over.clone()));
     let logins = tokio::spawn(logins::run(client("logins")?, client("logins")?, is_over.clone()));
@@ -86,10 +91,33 @@ pub async fn run(topology: Topology, duration: Duration, url_options: &str) -> R
     callers.join_all().await;
     let faults = sabotage??.faults;
 
-    let violations = std::mem::take(&mut *checker.violations.lock());
-    let violations = violations.into_iter().map(|violation| violation.description);
-    let violations = violations.chain(logins.await?).collect();
-    Ok(Report { tally: Tally { faults: faults.all, ..*checker.tally.lock() }, faults, violations })
+    processes.iter().for_each(|process| process.count_local_hits());
+    let (mut tally, mut violations) = (Tally::default(), logins.await?);
+    for checker in checkers {
+        tally += *checker.tally.lock();
+        violations.extend(checker.violations.lock().drain(..).map(|found| found.description));
+    }
+    Ok(Report { tally: Tally { faults: faults.all, ..tally }, faults, violations })
+}
+
+async fn call(
+    (process, only_reads): (Arc<Process>, bool),
+    slots: Arc<[Slot]>,
+    is_over: Arc<AtomicBool>,
+    mut random: Rng,
+) {
+    while !is_over.load(Relaxed) {
+        if only_reads {
+            // The same key a few times, so that its copy is hit.
+            let one = Arc::from([slots[random.usize(..slots.len())]]);
+            for _ in 0..6 {
+                process.read(&one, &mut random).await;
+            }
+        } else {
+            process.step(&slots, &mut random).await;
+        }
+        tokio::time::sleep(Duration::from_millis(random.u64(..8))).await;
+    }
 }
 
 /// Another application, which fills the servers' memory. It comes in waves, or eviction would

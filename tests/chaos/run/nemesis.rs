@@ -64,7 +64,7 @@ impl Nemesis {
             matches!(self.topology, Topology::Sentinel | Topology::ReplicatedCluster);
         let victim = self.random.usize(..self.deployment.servers.len());
         let server = &mut self.deployment.servers[victim];
-        match self.random.u8(..14) {
+        match self.random.u8(..17) {
             0..2 if is_replicated => self.fail_over(),
             2 if is_replicated => {
                 let [_, replica] = self.pair()?;
@@ -82,6 +82,15 @@ impl Nemesis {
                     policy[self.random.usize(..4)]
                 ))
             }
+            14 if is_redis => {
+                let keys = [8, 1_000_000, 1_000_000][self.random.usize(..3)];
+                server.command(&format!("CONFIG SET tracking-table-max-keys {keys}"))
+            }
+            15 if self.topology == Topology::Redis => server.command("FLUSHDB"),
+            // It pushes nothing. The other database is empty, so nothing old comes back.
+            16 if self.topology == Topology::Redis => server
+                .query(&["EVAL", "redis.call('SELECT', 1) redis.call('FLUSHDB')", "0"])
+                .and_then(|()| server.command("SWAPDB 0 1")),
             _ => self.freeze(victim),
         }
     }

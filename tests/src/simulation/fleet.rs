@@ -10,6 +10,7 @@ use subcache::{Error, ErrorKind, Keyspace, Scope};
 use tokio::time::Instant;
 
 use super::node::{Node, Snapshot};
+use super::streams::Streams;
 use crate::checker::Checker;
 
 pub(super) const TRUST: Duration = Duration::from_millis(40);
@@ -34,6 +35,8 @@ pub(super) struct Fleet {
     pub(super) shards: Vec<(usize, Snapshot)>,
     /// For each client, until when it reaches no server, and until when no sentinel.
     pub(super) cut_off: Vec<[Instant; 2]>,
+    /// `None` if the servers track no keys.
+    pub(super) streams: Option<Streams>,
     last_failover: Option<Instant>,
     prefix: String,
     pub(super) random: Rng,
@@ -58,6 +61,7 @@ impl Fleet {
             nodes: (0..shards).map(|number| Node::new(number, Past::Empty, &[])).collect(),
             shards: (0..shards).map(|node| (node, Vec::new())).collect(),
             cut_off: Vec::new(),
+            streams: (random.u8(..8) > 0).then(|| Streams::new(random.fork())),
             last_failover: None,
             prefix: keyspace.prefix(Scope::All),
             fault_rate: [0, 4, 20][random.usize(..3)],
@@ -68,8 +72,26 @@ impl Fleet {
         }
     }
 
+    pub(super) fn read(&mut self, node: usize, key: &str) -> Option<Bytes> {
+        let value = self.nodes[node].read(key);
+        self.streams.iter_mut().for_each(|all| all.touched(node, key, value.as_ref(), false));
+        value
+    }
+
+    fn write(&mut self, node: usize, write: Write) -> Result<Outcome, Error> {
+        let (key, is_keep) = (write.key.clone(), matches!(write.action, Action::Keep { .. }));
+        let outcome = self.nodes[node].write(write);
+        if let Some(streams) = &mut self.streams {
+            // A longer life is reported too.
+            let is_written =
+                matches!(outcome, Ok(Outcome::Applied)) || is_keep && self.random.u8(..8) == 0;
+            streams.touched(node, &key, self.nodes[node].read(&key).as_ref(), is_written);
+        }
+        outcome
+    }
+
     pub(super) fn serve(
-        &self,
+        &mut self,
         node: usize,
         write: Write,
         is_durable: bool,
@@ -88,7 +110,7 @@ impl Fleet {
         }
         let name = &write.key[self.prefix.len()..];
         self.checker.trace(format_args!("node {node}: {write:?} {name}"));
-        self.nodes[node].write(write)
+        self.write(node, write)
     }
 
     /// Mostly none, so that most commands of a request land together.
@@ -110,7 +132,10 @@ impl Fleet {
         self.is_full = false;
         let (shard, client) =
             (self.random.usize(..self.shards.len()), self.random.usize(..self.cut_off.len()));
-        match (self.scenario, self.random.u8(..16)) {
+        match (self.scenario, self.random.u8(..if self.streams.is_some() { 22 } else { 16 })) {
+            (_, 16) => self.flush(self.shards[shard].0, true),
+            (_, 17) => self.flush(self.shards[shard].0, false),
+            (_, 18..) => self.disconnect(self.shards[shard].0),
             (Scenario::Restarts | Scenario::Failovers, 0) => self.replace(shard, Past::Empty),
             (Scenario::Failovers, 1) => self.replace(shard, Past::Restored),
             (Scenario::Failovers, 2 | 3) => {
@@ -133,6 +158,12 @@ impl Fleet {
         }
     }
 
+    /// A fault that only copies can suffer from.
+    pub(super) fn strike_unreported(&mut self) {
+        let node = self.shards[self.random.usize(..self.shards.len())].0;
+        if self.random.u8(..3) > 0 { self.flush(node, false) } else { self.disconnect(node) }
+    }
+
     fn replace(&mut self, shard: usize, cause: Past) {
         let (now, (old, snapshot)) = (Instant::now(), &self.shards[shard]);
         // A server that was a replica a moment ago does not pass for one that never was.
@@ -149,15 +180,45 @@ impl Fleet {
         self.nodes.push(node);
     }
 
-    fn damage(&mut self, node: usize) {
-        let node = &self.nodes[node];
-        let mut keys = node.keys();
+    fn disconnect(&mut self, node: usize) {
+        let streams = self.streams.iter().flat_map(|streams| streams.of(node));
+        if let Some(stream) = self.random.choice(streams.collect::<Vec<_>>()) {
+            self.checker.fault(format_args!("a connection to node {node} is lost"));
+            stream.close();
+        }
+    }
+
+    /// Unless it `is_reported`, this is a swap with an empty database.
+    fn flush(&mut self, node: usize, is_reported: bool) {
+        self.checker.fault(format_args!("node {node} is emptied; reported: {is_reported}"));
+        let keys = self.losable_keys(node);
+        let Some(streams) = &mut self.streams else { return };
+        for key in keys {
+            streams.vanished(node, &key);
+            self.nodes[node].write(Action::Delete.on(key)).expect("there is room");
+        }
+        if is_reported {
+            streams.flushed(node);
+        } else if self.shards.len() > 1 {
+            // A cluster has no swap. Its keys go unreported when their slots do, which ends streams.
+            streams.of(node).iter().for_each(|stream| stream.close());
+        }
+    }
+
+    fn losable_keys(&self, node: usize) -> Vec<String> {
+        let mut keys = self.nodes[node].keys();
+        keys.sort_unstable();
         // What each of these scenarios rests on.
         keys.retain(|key| match self.scenario {
             Scenario::DyingWriters => !key.contains(":meta:hold:"),
             Scenario::TwoLists => !key.contains(":meta:history"),
             _ => true,
         });
+        keys
+    }
+
+    fn damage(&mut self, number: usize) {
+        let (node, keys) = (&self.nodes[number], self.losable_keys(number));
         let (Some(key), Some(other)) = (self.random.choice(&keys), self.random.choice(&keys))
         else {
             return;
@@ -179,6 +240,6 @@ impl Fleet {
             _ => ("evicts", Action::Delete),
         };
         self.checker.fault(format_args!("the store {what} {key}"));
-        node.write(action.on(key)).expect("there is room");
+        self.write(number, action.on(key)).expect("there is room");
     }
 }

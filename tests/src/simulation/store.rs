@@ -1,19 +1,20 @@
 //! One client's way to the simulated servers, which delays, drops and duplicates commands.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 use subcache::store::{
-    Action, BoxStream, History, Layout, Outcome, Page, Primary, Request, Response, Shard, Stripes,
-    Survey, Write, async_trait,
+    Action, BoxStream, History, Layout, Listener, Outcome, Page, Primary, Request, Response, Shard,
+    Stripes, Survey, Write, async_trait,
 };
 use subcache::{Error, ErrorKind, Store};
 use tokio::time::{Instant, sleep};
 
 use super::fleet::{Fleet, Scenario};
+use super::streams::Stream;
 
 pub(super) const TIMEOUT: Duration = Duration::from_millis(60);
 const LATEST_ARRIVAL_MILLIS: u64 = 200;
@@ -26,11 +27,17 @@ pub(super) struct FaultyStore {
     can_read_last: bool,
     /// The node that it is connected to for each shard.
     route: Arc<Mutex<Vec<usize>>>,
+    /// Its barriers are plain reads.
+    is_denied_tracking: bool,
+    listener: OnceLock<Weak<dyn Listener>>,
+    /// For each shard.
+    streams: Arc<Mutex<[Option<Arc<Stream>>; 3]>>,
 }
 
 #[derive(Clone)]
 enum Command {
-    Read(String),
+    /// With the stream that is to track it.
+    Read(String, Option<Arc<Stream>>),
     Write(Write),
 }
 
@@ -56,7 +63,39 @@ impl FaultyStore {
             shards: fleet.shards.len() - usize::from(has_short_list),
             can_read_last: fleet.random.bool(),
             route: Arc::new(fleet.shards.iter().map(|(node, _)| *node).collect::<Vec<_>>().into()),
+            is_denied_tracking: fleet.random.u8(..16) == 0,
+            listener: OnceLock::new(),
+            streams: Arc::default(),
         }
+    }
+
+    /// The stream that a barrier goes on.
+    fn stream(&self, fleet: &mut Fleet, shard: Shard, node: usize) -> Option<Arc<Stream>> {
+        let listener = self.listener.get().filter(|_| !self.is_denied_tracking)?;
+        let current = &mut self.streams.lock()[usize::from(shard.0)];
+        if let Some(old) = current.take_if(|stream| stream.node != node || !stream.is_open()) {
+            old.close();
+        }
+        let streams = fleet.streams.as_mut()?;
+        Some(current.get_or_insert_with(|| streams.open(node, listener.clone())).clone())
+    }
+
+    /// Only the pushes that were sent before the barrier need come before its reply.
+    async fn confirm(
+        &self,
+        (stream, sent): (Arc<Stream>, usize),
+        mut response: Response,
+    ) -> Result<Response, Error> {
+        // A slow reply is overtaken by the pushes that concern it.
+        if self.fleet.lock().random.bool() {
+            self.pause(0).await;
+        }
+        if !stream.is_open() {
+            return Err(lost());
+        }
+        stream.catch_up(sent);
+        response.tracked_by(stream.tracking);
+        Ok(response)
     }
 
     fn list(&self) -> History {
@@ -79,15 +118,23 @@ impl FaultyStore {
         mut response: Response,
     ) -> Result<Response, Error> {
         self.pause(delay_millis).await;
+        if self.fleet.lock().nodes[node].is_dead {
+            return Err(lost());
+        }
         let is_slow = self.fleet.lock().random.u8(..3) == 0 && commands.len() < 16;
         for (index, command) in commands {
             if is_slow {
                 self.pause(0).await;
             }
-            let fleet = self.fleet.lock();
+            let mut fleet = self.fleet.lock();
             match command {
                 _ if fleet.nodes[node].is_dead => return Err(lost()),
-                Command::Read(key) => response.values[index] = fleet.nodes[node].read(&key),
+                Command::Read(key, stream) => {
+                    response.values[index] = fleet.read(node, &key);
+                    if let Some((streams, stream)) = fleet.streams.as_mut().zip(stream) {
+                        streams.track(&stream, &key, response.values[index].clone());
+                    }
+                }
                 Command::Write(write) => {
                     response.outcomes[index] = fleet.serve(node, write, is_durable)
                 }
@@ -120,6 +167,15 @@ impl Store for FaultyStore {
 
     fn can_read_last(&self) -> bool {
         self.can_read_last
+    }
+
+    fn listen(&self, listener: Weak<dyn Listener>) -> bool {
+        assert!(self.listener.set(listener).is_ok(), "each client has a store of its own");
+        self.fleet.lock().streams.is_some()
+    }
+
+    fn reset(&self, shard: Shard) {
+        self.streams.lock()[usize::from(shard.0)].take().inspect(|stream| stream.close());
     }
 
     async fn survey(&self) -> Result<Survey, Error> {
@@ -155,7 +211,7 @@ impl Store for FaultyStore {
             Response::new(vec![None; request.reads.len()], outcomes)
         };
         let mut commands: Vec<_> =
-            (request.reads.iter().map(|key| Command::Read(key.into())).enumerate())
+            (request.reads.iter().map(|key| Command::Read(key.into(), None)).enumerate())
                 .chain(request.writes.iter().cloned().map(Command::Write).enumerate())
                 .collect();
         let (node, fault, late_millis, hangs) = {
@@ -171,7 +227,8 @@ impl Store for FaultyStore {
             // Every order that the `Store` contract allows.
             let (reads, writes) =
                 commands.split_at_mut(if self.shards == 1 { request.reads.len() } else { 0 });
-            random.shuffle(reads);
+            let first = usize::from(request.tracked.is_some()).min(reads.len());
+            random.shuffle(&mut reads[first..]);
             random.shuffle(writes);
             commands.rotate_left(if request.reads_last { request.reads.len() } else { 0 });
             // Two lists are told apart only by clients that reach a server which both have.
@@ -181,6 +238,15 @@ impl Store for FaultyStore {
             fault.inspect(|fault| checker.fault(format_args!("{fault:?}: {request:?}")));
             ((*route, request.durable), fault, random.u64(..LATEST_ARRIVAL_MILLIS), random.bool())
         };
+        let stream = request.tracked.as_ref().and_then(|tracked| {
+            let stream = self.stream(&mut self.fleet.lock(), shard, node.0)?;
+            for (index, command) in &mut commands {
+                if let Command::Read(_, tracker) = command {
+                    *tracker = tracked.contains(&(*index as u32)).then(|| stream.clone());
+                }
+            }
+            Some((stream.clone(), stream.sent()))
+        });
         if fault == Some(Fault::Duplicated) {
             let may_repeat = |(_, command): &(usize, Command)| {
                 matches!(
@@ -196,12 +262,17 @@ impl Store for FaultyStore {
             let delay = if fault == Some(Fault::Late) { late_millis } else { 0 };
             let delivery = tokio::spawn(self.clone().deliver(node, commands, delay, blank()));
             if matches!(fault, None | Some(Fault::Duplicated)) {
-                return delivery.await.expect("delivery does not panic");
+                let response = delivery.await.expect("delivery does not panic")?;
+                return match stream {
+                    Some(stream) => self.confirm(stream, response).await,
+                    None => Ok(response),
+                };
             }
         }
         if hangs {
             std::future::pending::<()>().await;
         }
+        stream.inspect(|(stream, _)| stream.close());
         Err(lost())
     }
 
