@@ -28,6 +28,8 @@ pub(crate) struct Origin {
     pub(crate) slot: Option<Slot>,
     pub(crate) subject: Option<usize>,
     pub(crate) is_grouped: bool,
+    /// The tenant that its loader named.
+    pub(crate) tenant: Option<usize>,
 }
 
 #[derive(Clone, Debug)]
@@ -125,6 +127,7 @@ pub struct Checker {
 struct History {
     order: u64,
     values: Vec<Written>,
+    taken: HashSet<usize>,
     invalidations: HashMap<Cover, Vec<Invalidation>>,
 }
 
@@ -136,12 +139,15 @@ impl History {
 
     /// An invalidation that should have kept this read from using this value.
     fn missed(&self, written: &Written, read: Read) -> Option<Cover> {
-        let Origin { slot, subject, is_grouped } = written.origin;
+        let Origin { slot, subject, is_grouped, tenant } = written.origin;
         let mut covers = slot.map(Slot::scopes).unwrap_or_default();
         covers.extend(slot.filter(|_| !written.may_land_late).map(Cover::Key));
         covers
             .extend(slot.filter(|_| is_grouped).map(|slot| Cover::Group(slot.family, slot.tenant)));
         covers.extend(subject.map(Cover::Subject));
+        if let (Some(slot), Some(_)) = (slot, tenant) {
+            covers.extend([Cover::Scope(None, tenant), Cover::Scope(Some(slot.family), tenant)]);
+        }
         let must_show = |invalidation: &Invalidation| {
             let is_past_bound = |bound| invalidation.ended.time + bound <= read.began.time;
             let Invalidation { began, covers_loads_until, .. } = *invalidation;
@@ -224,6 +230,12 @@ impl Checker {
             client,
         };
         history.invalidations.entry(cover).or_default().push(invalidation);
+    }
+
+    pub(crate) fn taken(&self, value: usize) {
+        if !self.history.lock().taken.insert(value) {
+            self.fail(format!("value {value} was taken twice"));
+        }
     }
 
     pub(crate) fn observe(&self, read: Read, value: usize) {

@@ -55,6 +55,13 @@ impl Slot {
         }
     }
 
+    /// One that encloses the slot, or would if it belonged to some other tenant.
+    pub(crate) fn random_scope(self, random: &mut fastrand::Rng) -> Cover {
+        let tenant =
+            if random.u8(..3) == 0 { Some(random.usize(..TENANTS.len())) } else { self.tenant };
+        random.choice(Self { tenant, ..self }.scopes()).expect("every slot has scopes")
+    }
+
     /// The scopes that enclose the slot, worked out apart from the code under test.
     pub(crate) fn scopes(self) -> Vec<Cover> {
         let family = Some(self.family);

@@ -13,6 +13,8 @@ pub(crate) enum Operation {
     Commit,
     Set,
     SetMany,
+    Take,
+    Touch,
     Invalidate,
     InvalidateMany,
     InvalidateGroup,
@@ -23,7 +25,7 @@ pub(crate) enum Operation {
     Epoch,
 }
 
-const WEIGHTS: [(Operation, usize); 17] = {
+const WEIGHTS: [(Operation, usize); 19] = {
     use Operation::*;
     [
         (Get, 24),
@@ -35,6 +37,8 @@ const WEIGHTS: [(Operation, usize); 17] = {
         (Commit, 5),
         (Set, 5),
         (SetMany, 1),
+        (Take, 4),
+        (Touch, 4),
         (Invalidate, 7),
         (InvalidateMany, 1),
         (InvalidateGroup, 2),

@@ -36,7 +36,8 @@ struct Plan {
 impl Plan {
     fn random(slot: Slot, may_learn: bool, random: &mut Rng) -> Self {
         let subject = random.usize(..=SUBJECTS).checked_sub(1);
-        let origin = Origin { slot: Some(slot), subject, is_grouped: random.u8(..8) == 0 };
+        let tenant = (may_learn && random.u8(..4) == 0).then(|| random.usize(..TENANTS.len()));
+        let origin = Origin { slot: Some(slot), subject, is_grouped: random.u8(..8) == 0, tenant };
         Self { origin, slot, learns_subject: may_learn && random.u8(..4) > 0 }
     }
 }
@@ -222,6 +223,14 @@ impl Process {
                 self.set(&plane, &plans).await?;
                 slots.iter().for_each(|slot| invalidated(Cover::Key(*slot)));
             }
+            Operation::Take => {
+                if let Some(value) = plane.take(slot.key()).await? {
+                    observe(vec![Some(value)]);
+                    self.checker.taken(value);
+                    invalidated(Cover::Key(slot));
+                }
+            }
+            Operation::Touch => drop(plane.touch(slot.key()).await?),
             Operation::Invalidate | Operation::InvalidateMany => {
                 plane.invalidate_many(slots.iter().map(|s| s.key()).collect::<Vec<_>>()).await?;
                 slots.iter().for_each(|slot| invalidated(Cover::Key(*slot)));
@@ -236,7 +245,7 @@ impl Process {
                 invalidated(Cover::Subject(subject));
             }
             Operation::Clear | Operation::Purge => {
-                let cover = random.choice(slot.scopes()).expect("every slot has scopes");
+                let cover = slot.random_scope(random);
                 let scope = cover.scope().expect("it is a scope");
                 match operation {
                     Operation::Clear => self.client.clear(scope).await?,
@@ -279,6 +288,8 @@ impl Process {
                     Some(subject) => Loaded::new(value).subject(self.subject(subject)),
                     None => Loaded::new(value),
                 };
+                let tenants = plan.origin.tenant.map(|tenant| &TENANTS[tenant]);
+                let loaded = tenants.into_iter().fold(loaded, Loaded::tenant);
                 let loaded = if old.is_some() { loaded.revalidated() } else { loaded };
                 if random.u8(..16) == 0 { loaded.uncached() } else { loaded }
             });
@@ -311,8 +322,7 @@ impl Process {
 
     async fn commit(&self, slot: Slot, began: Tick, random: &mut Rng) -> Result<(), Error> {
         let hold = self.client.hold(Duration::from_millis(COMMIT_DEADLINE_MILLIS));
-        let (subject, scope) =
-            (random.usize(..SUBJECTS), random.choice(slot.scopes()).expect("it has scopes"));
+        let (subject, scope) = (random.usize(..SUBJECTS), slot.random_scope(random));
         let (cover, hold) = match random.u8(..8) {
             0 | 1 => (Cover::Key(slot), hold.key(&self.plane(slot), slot.key())),
             2 => (Cover::Group(slot.family, slot.tenant), hold.group(&self.group(slot))),
@@ -361,9 +371,10 @@ impl Process {
         let id = random.usize(..SUBJECTS);
         let subject = self.subject(id);
         let generation: Generation = plane.generation(&subject).await?;
-        let value = self
-            .checker
-            .new_value(Origin { slot: None, subject: Some(id), is_grouped: false }, false);
+        let value = self.checker.new_value(
+            Origin { slot: None, subject: Some(id), is_grouped: false, tenant: None },
+            false,
+        );
         self.checker.settle(value, false);
         sleep(Duration::from_millis(random.u64(..20))).await;
         let read = self.begin_read(None);
