@@ -11,7 +11,7 @@ use xtask::Topology;
 #[test]
 fn simulated_faults_break_no_promise() {
     let mut total = Tally::default();
-    for seed in 0..400 {
+    for seed in 0..800 {
         total += simulation::run(seed, false)
             .unwrap_or_else(|violation| panic!("seed {seed}: {violation}"));
     }

@@ -1,8 +1,10 @@
 //! Leased reads: no round trip, and still never stale, because writers wait.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use subcache::{Client, Scope};
+use subcache::store::{BoxStream, Layout, Page, Request, Response, Shard, Survey, async_trait};
+use subcache::{Client, Error, Scope, Store};
 use tokio::time::Instant;
 
 use crate::support::proxy::{Link, Proxy};
@@ -15,6 +17,33 @@ const TERM: Duration = millis(100);
 fn leasing(world: &World, url: &str, term: Duration) -> Plane {
     let (store, options) = (backend_any::connect(url).unwrap(), world.options().read_lease(term));
     roles(&Client::with_options(store, world.keyspace.clone(), options))
+}
+
+/// It forwards only what it cannot work without.
+#[derive(Debug)]
+struct Wrapper(Arc<dyn Store>);
+
+#[async_trait]
+impl Store for Wrapper {
+    fn name(&self) -> &'static str {
+        "wrapper"
+    }
+
+    fn layout(&self) -> Layout {
+        self.0.layout()
+    }
+
+    async fn survey(&self) -> Result<Survey, Error> {
+        self.0.survey().await
+    }
+
+    async fn execute(&self, shard: Shard, request: &Request) -> Result<Response, Error> {
+        self.0.execute(shard, request).await
+    }
+
+    fn scan<'a>(&'a self, prefix: &'a str) -> BoxStream<'a, Result<Page, Error>> {
+        self.0.scan(prefix)
+    }
 }
 
 /// Reads until a lease answers. Renewals need the reads to come often.
@@ -35,14 +64,18 @@ async fn a_reader_that_hears_nothing_never_serves_what_a_writer_has_changed() {
     let world = World::start(Backend::redis());
     let (proxy, notice) = (Proxy::start(&world).await, world.key("meta:lease"));
     let (reader, old_writer) = (leasing(&world, &proxy.url, TERM), roles(&world.client()));
-    for way in 0..12 {
+    for way in 0..16 {
         old_writer.put(old_writer.tied("k", "u1"), "v1").await;
-        let writer = if way < 6 { old_writer.clone() } else { roles(&world.client()) };
+        let writer = match way {
+            ..7 => old_writer.clone(),
+            7..14 => roles(&world.client()),
+            _ => roles(&Client::new(Wrapper(world.store()), world.keyspace.clone())),
+        };
         assert!(writer.has("k").await);
         lease(&reader, "k").await;
 
         proxy.set(Link::StallsReplies(0));
-        match way % 6 {
+        match way % 7 {
             0 => writer.put("k", "v2").await,
             1 => writer.invalidate("k").await.unwrap(),
             2 => drop(writer.bump("u1").await),
@@ -50,6 +83,11 @@ async fn a_reader_that_hears_nothing_never_serves_what_a_writer_has_changed() {
             4 => {
                 let hold = writer.client().hold(Duration::from_secs(5)).key(&writer, "k");
                 hold.commit(async { Ok::<_, ()>(()) }).await.unwrap();
+            }
+            5 => {
+                // As a take that has not returned yet leaves it.
+                world.delete(&world.key("role:k")).await;
+                assert_eq!(writer.take("k").await.unwrap(), None);
             }
             _ => {
                 world.delete(&notice).await;

@@ -7,9 +7,9 @@ use subcache::store::{
     Action, BoxStream, History, Layout, Page, Past, Primary, Request, Response, Shard, Survey,
     async_trait,
 };
-use subcache::{Client, Error, ErrorKind, Keyspace, MemoryStore, Store};
+use subcache::{Client, Error, ErrorKind, Family, Keyspace, MemoryStore, Store};
 
-use crate::support::{Expect, millis, roles};
+use crate::support::{Expect, MINUTE, millis, options, roles};
 
 #[derive(Debug, Default)]
 struct Restorable {
@@ -76,4 +76,24 @@ async fn a_bump_does_not_reach_a_stamp_from_before_a_restore() {
     plane.set(plane.tied("k", "ada"), &"v".into()).await.unwrap_err();
     plane.bump("ada").await;
     assert!(!plane.has("k").await);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restore_does_not_mend_a_near_copy_that_its_client_revoked() {
+    let (server, keyspace) = (Arc::new(Restorable::default()), Keyspace::new("app", "").unwrap());
+    let client = Client::new(server.clone(), keyspace.clone());
+    let plane = client.plane(Family::ROLE, options().near_cache(MINUTE, 1 << 20)).unwrap();
+    let saved = plane.bump("ada").await;
+    for key in ["read", "other"] {
+        plane.put(plane.tied(key, "ada"), "v").await;
+    }
+    assert!(plane.has("read").await && plane.has("read").await && plane.stats().near_hits == 1);
+    plane.bump("ada").await;
+
+    let counter = Action::Set { value: saved.to_string().into(), ttl: None };
+    let restore = Request::writing([counter.on(format!("{keyspace}:role:gen:ada"))]);
+    server.store.execute(Shard(0), &restore).await.unwrap();
+    server.is_restored.store(true, SeqCst);
+    assert!(!plane.has(plane.tied("other", "ada")).await);
+    assert!(!plane.has("read").await);
 }

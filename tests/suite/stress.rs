@@ -158,7 +158,9 @@ async fn a_cluster_is_not_available_without_a_node_that_holds_no_fence() {
 #[tokio::test]
 async fn a_dead_node_stays_down_though_only_barriers_went_to_it() {
     let mut world = World::start(Backend::cluster());
-    let plane = roles(&world.quiet_client(world.url()));
+    // It checks the servers only once.
+    let options = world.options().trust_period(Duration::from_secs(3600));
+    let plane = roles(&Client::with_options(world.store(), world.keyspace.clone(), options));
     let is_on_first = |key: &String| node_of(&world.key(&format!("role:{key}"))) == 0;
     let key = (0..).map(|n: u8| n.to_string()).find(is_on_first).unwrap();
     plane.put(&key, "v").await;

@@ -86,6 +86,10 @@ impl Store for MemcachedStore {
         Duration::from_secs(1)
     }
 
+    fn may_have_read_leases(&self) -> bool {
+        false
+    }
+
     async fn survey(&self) -> Result<Survey, Error> {
         let servers = self.servers.len();
         Ok(self.history.map_or(Survey::Unchanging, |history| Survey::List { history, servers }))

@@ -72,7 +72,8 @@ async fn simulate(
     let keyspace = Keyspace::new("simulation", "")?;
     let fleet =
         Arc::new(Mutex::new(Fleet::new(scenario, &keyspace, checker.clone(), random.fork())));
-    let has_leases = random.u8(..4) == 0;
+    // These runs take ten times as long as the others.
+    let has_leases = random.u8(..16) == 0;
     let (shared, reports) = (fleet.clone(), checker.clone());
     let process = move |id, skew, has_short_list, random: &mut Rng| {
         let mut options = ClientOptions::new().timeout(TIMEOUT).clock(SkewedClock::new(skew));
@@ -93,7 +94,7 @@ async fn simulate(
     // In a quiet run, a load can outlast a hold with nothing else bumped meanwhile.
     let pace = if scenario == Scenario::DyingWriters && random.bool() { 150 } else { 6 };
     // Copies are hit only if they live through a few reads.
-    let has_watchers = has_leases || random.u8(..3) == 0;
+    let has_watchers = has_leases || random.u8(..6) == 0;
     let pace = if has_watchers && random.bool() { pace.max(30) } else { pace };
     let has_two_lists = scenario == Scenario::TwoLists;
     let member = |id| {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::family::Entries;
 use super::lookup::Lookup;
-use super::target::{Target, shorter};
+use super::target::Target;
 use crate::clock::Timestamp;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fences::FenceId;
@@ -18,8 +18,6 @@ use crate::transport::{Kind, Receipt};
 const TRIES: usize = 32;
 /// A touch that would add less than this share of the TTL writes nothing.
 const LEAST_GAIN: u32 = 100;
-/// A record cannot tell a longer TTL from this.
-const LONGEST_RECORDED_TTL: Duration = Duration::from_millis(u32::MAX as u64);
 
 fn swap(target: &Target, seen: &Lookup, value: Option<Bytes>, ttl: Option<Duration>) -> Write {
     let expected = Bytes::copy_from_slice(head(Some(seen.bytes())));
@@ -39,7 +37,11 @@ pub(crate) async fn take<T>(
     let fences = &entries.fences;
     for _ in 0..TRIES {
         let mut lookup = entries.read(target).await?;
-        let Some(value) = decode(&mut lookup) else { return Ok((None, lookup)) };
+        let Some(value) = decode(&mut lookup) else {
+            // Whoever has just taken it may not have waited yet.
+            fences.read_leases.outwait().await;
+            return Ok((None, lookup));
+        };
         let change = fences.watches.change(target.entry());
         let mut receipt = Receipt::new(&fences.transport);
         let removal = receipt.write_one(Kind::Invalidation, swap(target, &lookup, None, None));
@@ -72,8 +74,7 @@ pub(crate) async fn touch(
             return Ok(None);
         };
         // A loader may have had a reason for a short TTL, so the entry's own is the limit.
-        let own = Some(header.ttl).filter(|own| *own < LONGEST_RECORDED_TTL);
-        let ttl = shorter(own, target.ttl).unwrap_or(LONGEST_RECORDED_TTL);
+        let ttl = target.ttl.map_or(header.ttl, |ttl| ttl.min(header.ttl));
         let latest = entry.dependencies.map_or(Timestamp::NEVER, |inner| inner.deadline);
         // A deadline from a clock that is ahead says nothing of when the store will drop the entry.
         let is_recent = header.deadline >= began.after(Some(ttl - ttl / LEAST_GAIN)).min(latest);

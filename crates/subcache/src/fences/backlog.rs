@@ -66,6 +66,10 @@ impl Backlog {
         self.len.load(SeqCst)
     }
 
+    pub(super) fn has_been_used(&self) -> bool {
+        self.state.lock().pushes > 0
+    }
+
     /// How many found it full.
     pub(crate) fn dropped(&self) -> u64 {
         self.state.lock().dropped

@@ -80,7 +80,8 @@ impl Fences {
         let (transport, random) = (Arc::new(transport), Arc::new(Random::new(random_seed)));
         let watches = Watches::new(random.next(Timestamp::default()));
         let can_track = transport.store().listen(Arc::<Watches>::downgrade(&watches));
-        let longest = if can_track { longest_term(trust) } else { Duration::ZERO };
+        let may_be_leased = can_track || transport.store().may_have_read_leases();
+        let longest = if may_be_leased { longest_term(trust) } else { Duration::ZERO };
         let (place, sources) = ((transport.clone(), &keyspace), (clock.clone(), random.clone()));
         let check =
             MarkerCheck::new(place.clone(), sources.clone(), (trust, longest), may_replace_list);

@@ -193,13 +193,13 @@ pub(crate) fn resume(fences: &Arc<Fences>) {
 
 /// Waits up to `limit` for the backlog to empty, and returns what is left in it.
 pub(crate) async fn drain(fences: &Arc<Fences>, limit: Duration) -> usize {
-    let (began, was_empty) = (Instant::now(), fences.backlog.len() == 0);
+    let began = Instant::now();
     while fences.backlog.len() > 0 && began.elapsed() < limit {
         resume(fences);
         sleep(RETRY_PAUSE / 10).await;
     }
     let left = fences.backlog.len();
-    if left == 0 && !was_empty {
+    if left == 0 && fences.backlog.has_been_used() {
         fences.read_leases.outwait().await;
     }
     left

@@ -29,14 +29,16 @@ pub(crate) struct Observation {
     pub(crate) stamp: Stamp,
     /// `None` if only this client's own changes will withdraw it.
     pub(crate) session: Option<Session>,
+    /// The era's salt. A server that has gone back shows stamps that were withdrawn.
+    pub(crate) era: u64,
     pub(crate) time: Timestamp,
 }
 
 impl Observation {
-    /// Its stamp and session in one number, which is not 0.
+    /// Its stamp, session and era in one number, which is not 0.
     #[inline]
     pub(crate) fn digest(&self) -> u64 {
-        (self.stamp.0 ^ self.session.map_or(0, |session| session.0)).max(1)
+        (self.stamp.0 ^ self.session.map_or(self.era, |session| session.0)).max(1)
     }
 }
 

@@ -128,37 +128,40 @@ impl Reader for Collector<'_> {
     fn found(&mut self, answer: &Answer) -> Option<Found> {
         let (mut all, mut read) = (Found::new(), 0);
         for step in self.steps.drain(..) {
-            let (found, watched) = match step {
-                Step::Reuse(watch, found, session) => {
-                    let is_known = self.confirmed.contains(&session);
-                    match if is_known { Ok(true) } else { answer.confirms(session) } {
-                        Ok(true) if watch.shows(found.digest()) => {
-                            self.confirmed.extend((!is_known).then_some(session));
-                            (Ok(Some(found.stamp)), Some((watch, found)))
+            let (found, watched) =
+                match step {
+                    Step::Reuse(watch, found, session) => {
+                        let is_known = self.confirmed.contains(&session);
+                        match if is_known { Ok(true) } else { answer.confirms(session) } {
+                            Ok(true) if watch.shows(found.digest()) => {
+                                self.confirmed.extend((!is_known).then_some(session));
+                                (Ok(Some(found.stamp)), Some((watch, found)))
+                            }
+                            Ok(_) => {
+                                self.may_reuse = false;
+                                return None;
+                            }
+                            Err(error) => (Err(error), None),
                         }
-                        Ok(_) => {
-                            self.may_reuse = false;
-                            return None;
-                        }
-                        Err(error) => (Err(error), None),
                     }
-                }
-                Step::Track(watch, ticket) => {
-                    let (found, session, time) =
-                        (fetched(answer, read), answer.session(read), self.now);
-                    read += 1;
-                    // A key that is absent may move to another server without a report.
-                    let stamp = found.as_ref().ok().copied().flatten();
-                    let observed = stamp.map(|stamp| Observation { stamp, session, time });
-                    let observed = observed
-                        .filter(|found| self.fences.watches.observe(&watch, ticket, *found));
-                    (found, observed.map(|observed| (watch, observed)))
-                }
-                Step::Fetch => {
-                    read += 1;
-                    (fetched(answer, read - 1), None)
-                }
-            };
+                    Step::Track(watch, ticket) => {
+                        let (found, origin, time) =
+                            (fetched(answer, read), answer.origin(read), self.now);
+                        read += 1;
+                        // A key that is absent may move to another server without a report.
+                        let stamp = found.as_ref().ok().copied().flatten();
+                        let observed = stamp.zip(origin).map(|(stamp, (era, session))| {
+                            Observation { stamp, session, era: era.salt, time }
+                        });
+                        let observed = observed
+                            .filter(|found| self.fences.watches.observe(&watch, ticket, *found));
+                        (found, observed.map(|observed| (watch, observed)))
+                    }
+                    Step::Fetch => {
+                        read += 1;
+                        (fetched(answer, read - 1), None)
+                    }
+                };
             all.push(found);
             match (&mut self.watched, watched) {
                 (Some(keys), Some(key)) => keys.push(key),

@@ -55,10 +55,15 @@ pub trait Store: fmt::Debug + Send + Sync + 'static {
 
     /// Has `listener` told of changes to [tracked](Request::tracked) keys, for as long as it lives.
     ///
-    /// Says whether servers of this kind can track keys. The answer is the same for every client
-    /// of the store, even one that is denied tracking, since writers go by it too.
+    /// Says whether servers of this kind can track keys.
     fn listen(&self, _listener: Weak<dyn Listener>) -> bool {
         false
+    }
+
+    /// Whether any client of these servers could hold a read lease, which writers must wait out.
+    /// It may be another process, which reaches them through a store that tracks.
+    fn may_have_read_leases(&self) -> bool {
+        self.layout() != Layout::Embedded
     }
 
     /// Called after a request to `shard` timed out: its connections should not be used again.

@@ -315,10 +315,11 @@ impl Answer {
         self.places.len() - self.writes
     }
 
-    /// The session in which a read was answered, if it was.
+    /// The era and session in which a read was answered, if that was by a trusted server.
     #[inline]
-    pub(crate) fn session(&self, read: usize) -> Option<Session> {
-        self.parts[self.places[read].part as usize].1.delivery().ok()?.session
+    pub(crate) fn origin(&self, read: usize) -> Option<(Era, Option<Session>)> {
+        let delivery = self.parts[self.places[read].part as usize].1.delivery().ok()?;
+        Some((delivery.era?, delivery.session))
     }
 
     /// Whether this was a barrier for `session`.

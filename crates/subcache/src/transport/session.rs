@@ -24,8 +24,9 @@ impl Session {
         has_witness: bool,
     ) -> Option<Self> {
         let stream = xxh3_64_with_seed(&response.tracking()?.0.to_le_bytes(), era.salt);
-        let witness = response.values.first().and_then(Option::as_deref).filter(|_| has_witness);
-        Some(Self(xxh3_64_with_seed(witness.unwrap_or_default(), stream) << 8 | u64::from(shard.0)))
+        // Any two empty databases look alike.
+        let witness = if has_witness { response.values.first()?.as_deref()? } else { &[] };
+        Some(Self(xxh3_64_with_seed(witness, stream) << 8 | u64::from(shard.0)))
     }
 
     #[inline]

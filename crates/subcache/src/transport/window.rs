@@ -26,10 +26,6 @@ impl Default for Window {
     }
 }
 
-fn blend(old: Option<Duration>, new: Duration) -> Duration {
-    old.map_or(new, |old| (old * 7 + new) / 8)
-}
-
 fn ratio(a: Duration, b: Duration) -> usize {
     (a.as_secs_f32() / b.as_secs_f32()) as usize
 }
@@ -40,7 +36,7 @@ impl Window {
         let base = match self.base {
             // Otherwise the window would feed on the delay that it causes.
             Some(base) if in_flight > SMALLEST => base.min(took),
-            base => blend(base, took).min(took),
+            _ => took,
         };
         if took > (base * 2).min(base / 2 + timeout / 4) {
             self.size -= 1;
@@ -48,7 +44,7 @@ impl Window {
             self.size += 1;
         }
         self.size = self.size.min(ratio(base, SPACING)).clamp(SMALLEST, LARGEST);
-        let usual = blend(self.usual, took);
+        let usual = self.usual.map_or(took, |usual| (usual * 7 + took) / 8);
         self.most_waiting = ratio(timeout / 2 * self.size as u32, usual).max(1);
         (self.base, self.usual) = (Some(base), Some(usual));
     }
