@@ -202,8 +202,8 @@ async fn the_server_sees_that_a_copied_entry_and_its_fences_are_in_use() {
     let options = world.options().clock(clock.clone());
     let plane = roles(&Client::with_options(store, world.keyspace.clone(), options));
     plane.put(plane.tied("the-key", "the-user"), "v").await;
-    // A busy key within about a second, and one that is seldom read within half a minute.
-    for (reads, pause) in [(1200, millis(1)), (1, millis(30_000))] {
+    // A busy key within two seconds, and one that is seldom read within half a minute.
+    for (reads, pause) in [(1600, millis(1)), (1, millis(30_000))] {
         warm(&plane, "the-key").await;
         proxy.take_requests();
         for _ in 0..reads {

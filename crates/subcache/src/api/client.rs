@@ -40,7 +40,8 @@ impl Client {
         let transport =
             Transport::new(store.into_store(), timeout, max_queued_bytes, witness.key());
         let fences = Arc::new(Fences::new(transport, keyspace, fences));
-        let memory = (fences.can_track && local_memory > 0).then(|| LocalMemory::new(local_memory));
+        let memory = (fences.can_track && local_memory > 0)
+            .then(|| LocalMemory::new(local_memory, &fences.watches));
         Self { fences, flights: Arc::default(), memory, families: Arc::default() }
     }
 

@@ -19,7 +19,7 @@ use crate::error::{Error, ErrorKind, LoadError, Result};
 use crate::fences::Fences;
 use crate::format::Encoding;
 use crate::load::{Caller, Fill, Flights, Loader, Pending, Terms, Timing, Tracker};
-use crate::local::{Candidate, Copies, LocalMemory, Tier};
+use crate::local::{Candidate, Copies, LocalMemory, Tier, Unconfirmed};
 use crate::stats::{Event, Meter, Miss, NotStored};
 use crate::store::Keys;
 use crate::transport::Answer;
@@ -41,8 +41,7 @@ const PROVING_WRITES: u32 = 64;
 /// How far a key gets without I/O.
 enum Local<V> {
     Hit(V),
-    /// It needs a barrier.
-    Unconfirmed(Candidate<V>),
+    Unconfirmed(Unconfirmed<V>),
     Miss(Target),
 }
 
@@ -148,21 +147,27 @@ impl<V: 'static> Plane<V> {
         let Loader { entries, meter, .. } = &self.loader;
         let (keys, mark) =
             (meter.counted(self.entry_key(tenant, key))?, entries.fences.backlog.mark());
-        if let Some((candidate, tier)) = self.copies.find(entries, &keys[0], key.tags()) {
-            let fences = &entries.fences;
+        let (fences, id) = (&entries.fences, entries.fences.watches.id(&keys[0]));
+        if mark.is_none()
+            && let Some(read) = self.copies.expect(fences, id, &keys[0])
+        {
+            return Ok(Local::Unconfirmed(read));
+        } else if let Some((candidate, tier)) =
+            self.copies.find(entries, (id, &keys[0]), key.tags())
+        {
             let is_hidden = match mark {
                 None => false,
                 Some(mark) => {
                     let covering = self
                         .resolve(tenant, key)?
-                        .covering(&fences.keyspace, &candidate.copy().slot());
+                        .covering(&fences.keyspace, &candidate.copy.slot());
                     fences.backlog.hides(mark, covering)
                 }
             };
             if !is_hidden && tier == Tier::Strict {
-                return Ok(Local::Unconfirmed(candidate));
+                return Ok(Local::Unconfirmed(Unconfirmed::Found(candidate)));
             } else if !is_hidden
-                && let Some(value) = self.serve((&candidate, tier), tenant, key, is_fresh)?
+                && let Some(value) = self.serve((candidate, tier), tenant, key, is_fresh)?
             {
                 return Ok(Local::Hit(value));
             }
@@ -173,23 +178,24 @@ impl<V: 'static> Plane<V> {
     #[inline]
     fn serve(
         &self,
-        (candidate, tier): (&Candidate<V>, Tier),
+        (Candidate { copy, value }, tier): (Candidate<V>, Tier),
         tenant: Option<&Tenant>,
         key: &Key<'_>,
         is_fresh: impl Fn(&V) -> bool,
     ) -> Result<Option<V>> {
-        let decode = |payload: &[u8]| self.codec.decode_for(candidate.copy().key(), payload);
-        let Some(value) = candidate.value(decode).filter(is_fresh) else {
+        let tier = if value.is_some() { Tier::Near } else { tier };
+        let value = value.or_else(|| self.codec.decode_for(copy.key(), copy.payload()));
+        let Some(value) = value.filter(is_fresh) else {
             return Ok(None);
         };
         if let Some(tracker) = Tracker::current() {
-            let (record, len) = candidate.copy().record();
+            let (record, len) = copy.record();
             tracker.hit_copy(&self.loader.entries.fences, &self.resolve(tenant, key)?, record, len);
         }
-        self.loader.meter.count(match (tier, candidate) {
-            (Tier::Near, _) | (_, Candidate::Decoded(..)) => Event::NearHit,
-            (Tier::Leased, _) => Event::LeasedHit,
-            (Tier::Strict, _) => Event::LocalHit,
+        self.loader.meter.count(match tier {
+            Tier::Near => Event::NearHit,
+            Tier::Leased => Event::LeasedHit,
+            Tier::Strict => Event::LocalHit,
         });
         Ok(Some(value))
     }
@@ -198,15 +204,15 @@ impl<V: 'static> Plane<V> {
     #[inline]
     fn confirm(
         &self,
-        (candidate, barrier): (&Candidate<V>, &Answer),
+        read: (Unconfirmed<V>, &Answer),
         tenant: Option<&Tenant>,
         key: &Key<'_>,
         is_fresh: impl Fn(&V) -> bool,
     ) -> Result<Option<V>> {
         let Loader { entries, meter, .. } = &self.loader;
-        match meter.counted(candidate.is_confirmed(&entries.fences, barrier))? {
-            true => self.serve((candidate, Tier::Strict), tenant, key, is_fresh),
-            false => Ok(None),
+        match meter.counted(self.copies.confirm(entries, read, key.tags()))? {
+            Some(candidate) => self.serve((candidate, Tier::Strict), tenant, key, is_fresh),
+            None => Ok(None),
         }
     }
 
@@ -215,7 +221,10 @@ impl<V: 'static> Plane<V> {
     #[inline]
     async fn read(&self, target: &Target, staleness: Duration) -> Result<(Option<V>, Lookup)> {
         let Loader { entries, meter, .. } = &self.loader;
-        let read = pin!(self.copies.read(entries, target, |lookup| self.decode(target, lookup)));
+        meter.counted(self.copies.check_room(&entries.fences, target))?;
+        // Callers move and spawn this future, and most never get here.
+        let read =
+            Box::pin(self.copies.read(entries, target, |lookup| self.decode(target, lookup)));
         let (mut value, lookup) = meter.counted(read.instrument(meter.span("get")).await)?;
         if value.is_none() && !staleness.is_zero() && entries.is_usable(&lookup, staleness) {
             value = self.codec.decode_for(target.entry().as_bytes(), lookup.payload());
@@ -256,9 +265,10 @@ impl<V: 'static> Plane<V> {
         let target = match self.read_local(tenant, key, |_| true)? {
             Local::Hit(value) => return Ok(Some(value)),
             Local::Miss(target) => target,
-            Local::Unconfirmed(candidate) => {
-                let barrier = candidate.barrier(&self.loader.entries.fences).answer().await;
-                match self.confirm((&candidate, &barrier), tenant, key, |_| true) {
+            Local::Unconfirmed(read) => {
+                let mut barrier = Unconfirmed::barrier(&self.loader.entries.fences, [&read]);
+                let barrier = barrier.wait().await;
+                match self.confirm((read, barrier), tenant, key, |_| true) {
                     Ok(None) => self.resolve(tenant, key)?,
                     served => return served.map_err(|error| self.failed(error)),
                 }
@@ -274,26 +284,24 @@ impl<V: 'static> Plane<V> {
         keys: &[Key<'_>],
         values: &mut Vec<Option<V>>,
     ) -> Result<()> {
-        let (start, mut candidates, mut targets) =
+        let (start, mut waiting, mut targets) =
             (values.len(), Vec::with_capacity(keys.len()), Vec::new());
         values.resize_with(start + keys.len(), || None);
         let values = &mut values[start..];
         for (index, key) in keys.iter().enumerate() {
             match self.read_local(tenant, key, |_| true)? {
                 Local::Hit(value) => values[index] = Some(value),
-                Local::Unconfirmed(candidate) => candidates.push((index, candidate)),
+                Local::Unconfirmed(read) => waiting.push((index, read)),
                 Local::Miss(target) => targets.push((index, target)),
             }
         }
-        let barrier = Candidate::shared_barrier(
-            &self.loader.entries.fences,
-            candidates.iter().map(|(_, copy)| copy),
-        );
+        let barrier =
+            Unconfirmed::barrier(&self.loader.entries.fences, waiting.iter().map(|(_, read)| read));
         let (barrier, fetched) = join(barrier.answer(), self.fetch_all(targets, values)).await;
         fetched?;
         let mut targets = Vec::new();
-        for (index, candidate) in candidates {
-            let served = self.confirm((&candidate, &barrier), tenant, &keys[index], |_| true);
+        for (index, read) in waiting {
+            let served = self.confirm((read, &barrier), tenant, &keys[index], |_| true);
             values[index] = served.map_err(|error| self.failed(error))?;
             if values[index].is_none() {
                 targets.push((index, self.resolve(tenant, &keys[index])?));
@@ -368,9 +376,10 @@ impl<V: 'static> Plane<V> {
         let (target, failure) = match self.read_local(tenant, &key, &is_fresh)? {
             Local::Hit(value) => return Ok(First::Hit(value)),
             Local::Miss(target) => (target, None),
-            Local::Unconfirmed(candidate) => {
-                let barrier = candidate.barrier(&loader.entries.fences).answer().await;
-                match self.confirm((&candidate, &barrier), tenant, &key, &is_fresh) {
+            Local::Unconfirmed(read) => {
+                let mut barrier = Unconfirmed::barrier(&loader.entries.fences, [&read]);
+                let barrier = barrier.wait().await;
+                match self.confirm((read, barrier), tenant, &key, &is_fresh) {
                     Ok(Some(value)) => return Ok(First::Hit(value)),
                     unserved => (self.resolve(tenant, &key)?, unserved.err()),
                 }

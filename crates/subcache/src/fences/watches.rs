@@ -50,7 +50,7 @@ pub(crate) struct Watch {
     /// That of the observation, or 0.
     digest: AtomicU64,
     state: Mutex<(Ticket, Option<Observation>)>,
-    id: WatchId,
+    pub(crate) id: WatchId,
     stripe: Arc<Stripe>,
 }
 
@@ -84,11 +84,18 @@ pub(crate) struct Watches {
     seed: u64,
     stripes: OnceLock<[Arc<Stripe>; STRIPES]>,
     version: AtomicU64,
+    on_withdrawal: OnceLock<Box<dyn Fn(WatchId) + Send + Sync>>,
 }
 
 impl Watches {
     pub(super) fn new(seed: u64) -> Arc<Self> {
-        Arc::new(Self { seed, stripes: OnceLock::new(), version: 0.into() })
+        let (stripes, version, on_withdrawal) = Default::default();
+        Arc::new(Self { seed, stripes, version, on_withdrawal })
+    }
+
+    /// Only for tidying up: a copy may still be added after the call that concerns it.
+    pub(crate) fn on_withdrawal(&self, tidy: impl Fn(WatchId) + Send + Sync + 'static) {
+        self.on_withdrawal.get_or_init(|| Box::new(tidy));
     }
 
     #[inline]
@@ -136,6 +143,8 @@ impl Watches {
         let mut state = watch.state.lock();
         *state = (Ticket(state.0.0 + 1), None);
         self.show(watch, 0);
+        drop(state);
+        self.on_withdrawal.get().inspect(|tidy| tidy(watch.id));
     }
 
     fn withdraw_id(&self, id: WatchId) {

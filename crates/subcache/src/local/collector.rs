@@ -20,6 +20,12 @@ enum Step {
     Reuse(Arc<Watch>, Observation, Session),
 }
 
+/// Barriers go on even where they are not tracked, to find out when they are again.
+#[inline]
+pub(super) fn kind_of_reads(memory: Option<&LocalMemory>) -> Kind {
+    if memory.is_some() { Kind::Tracked } else { Kind::Read }
+}
+
 pub(super) struct Collector<'a> {
     fences: &'a Fences,
     kind: Kind,
@@ -44,8 +50,7 @@ impl<'a> Collector<'a> {
         entry: &str,
         is_near: bool,
     ) -> Self {
-        // Barriers go on even where they are not tracked, to find out when they are again.
-        let kind = if memory.is_some() { Kind::Tracked } else { Kind::Read };
+        let kind = kind_of_reads(memory);
         let memory = memory.filter(|_| !fences.transport.is_untracked(entry));
         let now = if is_near || memory.is_some() { fences.now() } else { Timestamp::default() };
         let wants_copy = is_near
@@ -79,7 +84,7 @@ impl<'a> Collector<'a> {
         }
         let (watches, id) = (&self.fences.watches, self.fences.watches.id(key));
         let shared = memory.and_then(|memory| {
-            memory.fences.get(id, Arc::clone).or_else(|| {
+            memory.fences.get(id, Arc::clone).filter(|watch| watch.id == id).or_else(|| {
                 let watch = memory.admits(&memory.fences, id, self.now).then(|| watches.watch(id));
                 watch.inspect(|watch| memory.fences.insert(id, watch.clone(), Watch::BYTES))
             })
@@ -121,7 +126,7 @@ impl Reader for Collector<'_> {
             true => Call::default(),
             false => transport.route(self.kind, reads, Vec::new()),
         };
-        transport.barrier(call, &sessions)
+        transport.barrier(call, sessions.iter().map(|session| session.shard()))
     }
 
     #[inline]

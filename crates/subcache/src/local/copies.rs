@@ -10,14 +10,16 @@ use std::time::Duration;
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
-use super::collector::Collector;
-use super::copy::{Kept, LocalCopy, fetch, keep};
+use super::collector::{Collector, kind_of_reads};
+use super::copy::{Listed, LocalCopy};
 use super::memory::LocalMemory;
 use super::proof::Proof;
 use super::shelf::Shelf;
+use crate::clock::Timestamp;
 use crate::entries::{Entries, Lookup, Target};
 use crate::error::Result;
-use crate::fences::{FenceId, Fences};
+use crate::fences::{FenceId, Fences, WatchId};
+use crate::store::Shard;
 use crate::transport::{Answer, Call, Session};
 
 pub(crate) struct NearOptions<V> {
@@ -29,13 +31,26 @@ pub(crate) struct NearOptions<V> {
 pub(crate) struct Copies<V> {
     /// `None` if nothing is tracked.
     pub(crate) memory: Option<Arc<LocalMemory>>,
-    near: Option<(NearOptions<V>, Shelf<Kept<V>>)>,
+    near: Option<(NearOptions<V>, Shelf<(LocalCopy, V)>)>,
 }
 
 /// A copy that may serve a read.
-pub(crate) enum Candidate<V> {
-    Encoded(Kept<()>),
-    Decoded(Kept<V>, fn(&V) -> V),
+pub(crate) struct Candidate<V> {
+    pub(crate) copy: LocalCopy,
+    /// A near cache's.
+    pub(crate) value: Option<V>,
+}
+
+/// A read that waits for a barrier.
+pub(crate) enum Unconfirmed<V> {
+    Found(Candidate<V>),
+    /// Its copy has not been looked at yet.
+    Expected {
+        key: SmallVec<[u8; 96]>,
+        id: WatchId,
+        shard: Shard,
+        now: Timestamp,
+    },
 }
 
 /// What vouches for a copy.
@@ -47,50 +62,44 @@ pub(crate) enum Tier {
     Near,
 }
 
-impl<V> Candidate<V> {
-    #[inline]
-    pub(crate) fn copy(&self) -> LocalCopy<'_> {
-        match self {
-            Self::Encoded(kept) => LocalCopy::of(kept),
-            Self::Decoded(kept, _) => LocalCopy::of(kept),
-        }
-    }
-
-    #[inline]
-    pub(crate) fn value(&self, decode: impl FnOnce(&[u8]) -> Option<V>) -> Option<V> {
-        match self {
-            Self::Encoded(kept) => decode(LocalCopy::of(kept).payload()),
-            Self::Decoded(kept, clone) => Some(clone(&kept.header.1)),
-        }
-    }
-
-    #[inline]
-    pub(crate) fn barrier(&self, fences: &Fences) -> Call {
-        fences.transport.barrier(Call::default(), self.copy().facts.proof.sessions())
-    }
-
+impl<V> Unconfirmed<V> {
     /// One barrier for them all.
-    pub(crate) fn shared_barrier<'a>(fences: &Fences, all: impl Iterator<Item = &'a Self>) -> Call
+    #[inline]
+    pub(crate) fn barrier<'a>(fences: &Fences, all: impl IntoIterator<Item = &'a Self>) -> Call
     where
         V: 'a,
     {
-        let mut sessions = SmallVec::<[Session; 4]>::new();
-        for session in all.flat_map(|candidate| candidate.copy().facts.proof.sessions()) {
-            sessions.extend((!sessions.contains(session)).then_some(*session));
-        }
-        fences.transport.barrier(Call::default(), &sessions)
-    }
-
-    #[inline]
-    pub(crate) fn is_confirmed(&self, fences: &Fences, barrier: &Answer) -> Result<bool> {
-        let proof = &self.copy().facts.proof;
-        for session in proof.sessions() {
-            if !barrier.confirms(*session)? {
-                return Ok(false);
+        let mut shards = SmallVec::<[Shard; 16]>::new();
+        let mut add = |shard| {
+            if !shards.contains(&shard) {
+                shards.push(shard);
+            }
+        };
+        for read in all {
+            match read {
+                Self::Expected { shard, .. } => add(*shard),
+                Self::Found(Candidate { copy, .. }) => {
+                    copy.facts().proof.sessions().iter().for_each(|session| add(session.shard()));
+                }
             }
         }
-        Ok(proof.holds(&fences.watches))
+        fences.transport.barrier(Call::default(), shards.iter().copied())
     }
+}
+
+#[inline]
+fn is_wanted(copy: &LocalCopy, entries: &Entries, key: &[u8], tags: &[FenceId<'_>]) -> bool {
+    copy.key() == key
+        && copy.facts().header.encoding == entries.encoding
+        && tags.iter().all(|tag| copy.has_tag(&entries.fences.keyspace, tag))
+}
+
+/// Whether a barrier can stand in for a read of the entry.
+#[inline]
+fn takes_barriers(copy: &LocalCopy, entries: &Entries, id: WatchId, now: Timestamp) -> bool {
+    !copy.facts().proof.sessions().is_empty()
+        && now < entries.refresh_time(&copy.facts().header)
+        && !copy.should_be_read_again(id, now)
 }
 
 impl<V> Copies<V> {
@@ -99,43 +108,70 @@ impl<V> Copies<V> {
         Self { memory, near: near.map(|(shelf, options)| (options, shelf)) }
     }
 
+    /// A strict read that will most likely find a copy. The wait for its barrier then hides the
+    /// wait for main memory.
+    #[inline]
+    pub(crate) fn expect(&self, fences: &Fences, id: WatchId, key: &str) -> Option<Unconfirmed<V>> {
+        let is_strict = self.near.is_none() && fences.read_leases.wanted.is_zero();
+        let (memory, now) = (self.memory.as_ref().filter(|_| is_strict)?, fences.now());
+        let shard = memory.entries.get(id, |listed| listed.prefetch().shard(id, now))??;
+        Some(Unconfirmed::Expected { key: SmallVec::from_slice(key.as_bytes()), id, shard, now })
+    }
+
     /// The copy of an entry that has these tags, if it can be served without reading the entry.
     #[inline]
     pub(crate) fn find(
         &self,
         entries: &Entries,
-        key: &str,
+        (id, key): (WatchId, &str),
         tags: &[FenceId<'_>],
     ) -> Option<(Candidate<V>, Tier)> {
         let fences = &*entries.fences;
-        let (id, candidate) = match (&self.near, &self.memory) {
-            (Some((options, shelf)), _) => {
-                let id = fences.watches.id(key);
-                (id, Candidate::Decoded(shelf.get(id, fetch)?, options.clone))
-            }
-            (None, memory) => {
-                let (memory, id) = (memory.as_ref()?, fences.watches.id(key));
-                (id, Candidate::Encoded(memory.entries.get(id, fetch)?))
-            }
+        let (copy, value) = match &self.near {
+            Some((options, shelf)) => shelf.get(id, |(copy, value)| {
+                copy.prefetch(key.len());
+                let value = (options.clone)(value);
+                (copy.clone(), Some(value))
+            })?,
+            None => (self.memory.as_ref()?.entries.get(id, |it| it.prefetch().copy.clone())?, None),
         };
-        let copy = candidate.copy();
-        let is_wanted = copy.is_of(key)
-            && copy.facts.header.encoding == entries.encoding
-            && tags.iter().all(|tag| copy.has_tag(&fences.keyspace, tag));
-        let tier = match copy.facts.near_until {
-            _ if !is_wanted => None,
-            Some(until) if Instant::now() < until => Some(Tier::Near),
-            _ if copy.facts.proof.sessions().is_empty() => None,
-            _ => {
-                let now = fences.now();
-                let is_due = now >= entries.refresh_time(&copy.facts.header)
-                    || copy.should_be_read_again(id, now);
-                (!is_due).then(|| self.tier(fences, copy.facts.proof.sessions()))
-            }
+        let facts = copy.facts();
+        let tier = match facts.near_until {
+            _ if !is_wanted(&copy, entries, key.as_bytes(), tags) => return None,
+            Some(until) if Instant::now() < until => Tier::Near,
+            _ if !takes_barriers(&copy, entries, id, fences.now()) => return None,
+            _ => self.tier(fences, facts.proof.sessions()),
         };
         // Last, so that it follows the barrier that was chosen.
-        let tier = tier.filter(|_| copy.facts.proof.holds(&fences.watches))?;
-        Some((candidate, tier))
+        facts.proof.holds(&fences.watches).then_some((Candidate { copy, value }, tier))
+    }
+
+    /// The read's copy, if its barrier confirms it.
+    #[inline]
+    pub(crate) fn confirm(
+        &self,
+        entries: &Entries,
+        (read, barrier): (Unconfirmed<V>, &Answer),
+        tags: &[FenceId<'_>],
+    ) -> Result<Option<Candidate<V>>> {
+        let candidate = match read {
+            Unconfirmed::Found(candidate) => candidate,
+            Unconfirmed::Expected { key, id, now, .. } => {
+                let find = |memory: &LocalMemory| memory.entries.get(id, |it| it.copy.clone());
+                let copy = self.memory.as_deref().and_then(find).filter(|copy| {
+                    is_wanted(copy, entries, &key, tags) && takes_barriers(copy, entries, id, now)
+                });
+                let Some(copy) = copy else { return Ok(None) };
+                Candidate { copy, value: None }
+            }
+        };
+        let proof = &candidate.copy.facts().proof;
+        for session in proof.sessions() {
+            if !barrier.confirms(*session)? {
+                return Ok(None);
+            }
+        }
+        Ok(proof.holds(&entries.fences.watches).then_some(candidate))
     }
 
     #[inline]
@@ -162,6 +198,12 @@ impl<V> Copies<V> {
         } else {
             Tier::Strict
         }
+    }
+
+    /// Fails if a [`read`](Self::read) is sure to be refused.
+    #[inline]
+    pub(crate) fn check_room(&self, fences: &Fences, target: &Target) -> Result<()> {
+        fences.transport.check_room(kind_of_reads(self.memory.as_deref()), target.entry())
     }
 
     /// A validated read, which leaves a copy if the key is worth one.
@@ -207,17 +249,20 @@ impl<V> Copies<V> {
                 status.header.and_then(|header| status.now.until(entries.refresh_time(&header)));
             let until = began + left.map_or(options.bound, |left| left.min(options.bound));
             let hit = hit.filter(|_| shelf.takes(lookup.bytes().len()));
-            shelf.put(
-                id,
-                hit.and_then(|(proof, value)| {
-                    keep(target, lookup, (proof, Some(until)), (options.clone)(value))
-                }),
-            );
+            let kept = hit.and_then(|(proof, value)| {
+                let (copy, bytes) = LocalCopy::new(target, lookup, proof, Some(until))?;
+                Some(((copy, (options.clone)(value)), bytes))
+            });
+            shelf.put(id, kept);
         } else if let Some(LocalMemory { entries: shelf, .. }) = self.memory.as_deref() {
             let hit = hit.filter(|(proof, _)| {
                 !proof.sessions().is_empty() && shelf.takes(lookup.bytes().len())
             });
-            shelf.put(id, hit.and_then(|(proof, _)| keep(target, lookup, (proof, None), ())));
+            let listed = hit.and_then(|(proof, _)| {
+                let (copy, bytes) = LocalCopy::new(target, lookup, proof, None)?;
+                Some((Listed::new(copy, entries.refresh_time(&status.header?)), bytes))
+            });
+            shelf.put(id, listed);
         }
     }
 }

@@ -3,10 +3,10 @@
 use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use super::copy::Kept;
+use super::copy::Listed;
 use super::shelf::Shelf;
 use crate::clock::Timestamp;
-use crate::fences::{Watch, WatchId};
+use crate::fences::{Watch, WatchId, Watches};
 
 /// The doorkeeper remembers about as many keys as there is room for small entries.
 const BYTES_PER_MARK: u64 = 512;
@@ -18,7 +18,7 @@ const ODDS_WHEN_FULL: u64 = 8;
 
 /// What one client keeps for its strict and leased reads.
 pub(crate) struct LocalMemory {
-    pub(super) entries: Shelf<Kept<()>>,
+    pub(super) entries: Shelf<Listed>,
     /// Keys that entries rest on, which are worth keeping even when those entries are not.
     pub(super) fences: Shelf<Arc<Watch>>,
     /// Parts of the hashes of recent keys, so that one which is read only once is never tracked.
@@ -27,14 +27,18 @@ pub(crate) struct LocalMemory {
 }
 
 impl LocalMemory {
-    pub(crate) fn new(bytes: u64) -> Arc<Self> {
+    pub(crate) fn new(bytes: u64, watches: &Watches) -> Arc<Self> {
         let marks = (bytes / BYTES_PER_MARK).clamp(64, MOST_MARKS).next_power_of_two();
-        Arc::new(Self {
+        let memory = Arc::new(Self {
             entries: Shelf::new(bytes - bytes / 8),
             fences: Shelf::new(bytes / 9),
             doorkeeper: OnceLock::new(),
             buckets: marks as usize / WAYS,
-        })
+        });
+        // Otherwise the entry's next read would wait for a barrier before it fetched.
+        let weak = Arc::downgrade(&memory);
+        watches.on_withdrawal(move |id| _ = weak.upgrade().map(|memory| memory.entries.remove(id)));
+        memory
     }
 
     /// Notes a read of a key that is not on `shelf`, and says whether it should be.

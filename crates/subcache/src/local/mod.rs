@@ -7,5 +7,5 @@ mod memory;
 mod proof;
 mod shelf;
 
-pub(crate) use copies::{Candidate, Copies, NearOptions, Tier};
+pub(crate) use copies::{Candidate, Copies, NearOptions, Tier, Unconfirmed};
 pub(crate) use memory::LocalMemory;

@@ -4,7 +4,7 @@
 //! item, which this does without.
 
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU8, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use hashbrown::HashTable;
 use parking_lot::RwLock;
@@ -13,13 +13,21 @@ use crate::fences::WatchId;
 
 const SHARDS: usize = 32;
 /// How many passes of the hand an item outlasts that has been used often.
-const MOST_USES: u8 = 3;
+const MOST_USES: u32 = 3;
+const MOST_BYTES: u64 = 1 << 29;
 
 struct Slot<T> {
-    id: WatchId,
+    /// Part of the id, so two ids may share a slot. Whoever takes an item checks whose it is.
+    tag: u32,
+    /// Four times its weight, plus its uses.
+    state: AtomicU32,
     item: T,
-    weight: u32,
-    uses: AtomicU8,
+}
+
+#[inline]
+fn hash(tag: u32) -> u64 {
+    // The table uses the lowest and the highest bits.
+    u64::from(tag) * 0x1_0000_0001
 }
 
 struct Shard<T> {
@@ -51,22 +59,21 @@ impl<T> Shelf<T> {
 
     /// Whether it takes an item of this size, which must not push out all the others.
     pub(super) fn takes(&self, bytes: usize) -> bool {
-        u32::try_from(bytes).is_ok_and(|bytes| u64::from(bytes) <= self.capacity / 4)
+        bytes as u64 <= MOST_BYTES.min(self.capacity / 4)
     }
 
     #[inline]
     fn shard(&self, id: WatchId) -> Option<&RwLock<Shard<T>>> {
-        // The table uses the lowest and the highest bits.
         Some(&self.shards.get()?[(id.0 >> 40) as usize % SHARDS].0)
     }
 
     #[inline]
     pub(super) fn get<U>(&self, id: WatchId, take: impl FnOnce(&T) -> U) -> Option<U> {
         let shard = self.shard(id)?.read();
-        let slot = shard.table.find(id.0, |slot| slot.id == id)?;
-        let uses = slot.uses.load(Relaxed);
-        if uses < MOST_USES {
-            slot.uses.store(uses + 1, Relaxed);
+        let slot = shard.table.find(hash(id.0 as u32), |slot| slot.tag == id.0 as u32)?;
+        let state = slot.state.load(Relaxed);
+        if state % 4 < MOST_USES {
+            slot.state.store(state + 1, Relaxed);
         }
         Some(take(&slot.item))
     }
@@ -83,15 +90,14 @@ impl<T> Shelf<T> {
         let replaced = self.shard(id).and_then(|shard| {
             let table = &mut shard.write().table;
             let old = take(table, id);
-            let uses = old.as_ref().map_or(0, |old| old.uses.load(Relaxed)).into();
-            table.insert_unique(id.0, Slot { id, item, weight: bytes as u32, uses }, |slot| {
-                slot.id.0
-            });
+            let uses = old.as_ref().map_or(0, |old| old.state.load(Relaxed) % 4);
+            let slot = Slot { tag: id.0 as u32, state: (bytes as u32 * 4 + uses).into(), item };
+            table.insert_unique(hash(slot.tag), slot, |slot| hash(slot.tag));
             old
         });
         self.release(replaced);
         // Bounded, since other threads' bytes are counted before their items can be found.
-        for _ in 0..bytes.max(SHARDS * usize::from(MOST_USES + 1)) {
+        for _ in 0..bytes.max(SHARDS * (MOST_USES as usize + 1)) {
             if self.bytes.load(Relaxed) <= self.capacity {
                 break;
             }
@@ -108,7 +114,7 @@ impl<T> Shelf<T> {
         }
     }
 
-    fn remove(&self, id: WatchId) {
+    pub(super) fn remove(&self, id: WatchId) {
         let removed = self.shard(id).and_then(|shard| take(&mut shard.write().table, id));
         self.release(removed);
     }
@@ -116,13 +122,13 @@ impl<T> Shelf<T> {
     /// Outside any lock, since dropping an item runs the user's code.
     fn release(&self, slot: Option<Slot<T>>) {
         if let Some(slot) = slot {
-            self.bytes.fetch_sub(slot.weight.into(), Relaxed);
+            self.bytes.fetch_sub((slot.state.into_inner() / 4).into(), Relaxed);
         }
     }
 }
 
 fn take<T>(table: &mut HashTable<Slot<T>>, id: WatchId) -> Option<Slot<T>> {
-    Some(table.find_entry(id.0, |slot| slot.id == id).ok()?.remove().0)
+    Some(table.find_entry(hash(id.0 as u32), |slot| slot.tag == id.0 as u32).ok()?.remove().0)
 }
 
 impl<T> Shard<T> {
@@ -132,10 +138,10 @@ impl<T> Shard<T> {
         let mut ahead = (self.hand + 1..=self.hand + buckets).map(|bucket| bucket % buckets);
         self.hand = ahead.find(|bucket| self.table.get_bucket(*bucket).is_some())?;
         let mut entry = self.table.get_bucket_entry(self.hand).ok()?;
-        let uses = entry.get_mut().uses.get_mut();
-        match uses.checked_sub(1) {
-            Some(left) => *uses = left,
-            None => return Some(entry.remove().0),
+        let state = entry.get_mut().state.get_mut();
+        match *state % 4 {
+            0 => return Some(entry.remove().0),
+            _ => *state -= 1,
         }
         None
     }

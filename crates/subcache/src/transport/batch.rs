@@ -190,6 +190,10 @@ pub(super) struct Reply {
 }
 
 impl Reply {
+    pub(super) fn failed(error: Error) -> Arc<Self> {
+        Arc::new(Self { result: Err(error).into(), waiters: Mutex::default() })
+    }
+
     pub(super) fn complete(&self, result: Result<Delivery>) {
         self.result.get_or_init(|| result);
         let waiters = std::mem::take(&mut *self.waiters.lock());

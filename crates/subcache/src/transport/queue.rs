@@ -10,6 +10,7 @@
 use std::collections::VecDeque;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll};
 
 use futures_util::future::BoxFuture;
@@ -47,6 +48,8 @@ pub(super) struct Queue {
     merges: bool,
     max_queued_bytes: usize,
     state: Mutex<State>,
+    /// It has refused a call, and no request has ended since.
+    is_full: AtomicBool,
 }
 
 #[derive(Default)]
@@ -80,6 +83,7 @@ impl Queue {
             merges,
             max_queued_bytes,
             state: Mutex::default(),
+            is_full: false.into(),
         })
     }
 
@@ -90,7 +94,7 @@ impl Queue {
         reads: impl IntoIterator<Item = Read<'k>>,
         writes: Vec<Write>,
         may_go_solo: bool,
-        place: impl FnMut(u32),
+        mut place: impl FnMut(u32),
     ) -> (Arc<Reply>, Option<Solo>) {
         let durable = self.kind == Kind::Invalidation;
         let (reads_last, witness) = (self.kind == Kind::Lease, self.witness.as_deref());
@@ -105,6 +109,7 @@ impl Queue {
             } else if state.bytes > self.max_queued_bytes
                 || state.batches.len() > state.window.most_waiting && self.is_standing(&state)
             {
+                self.is_full.store(true, Relaxed);
                 refusal = Some(overloaded());
             } else {
                 let open =
@@ -119,13 +124,13 @@ impl Queue {
                 return (reply, None);
             }
         }
+        if let Some(error) = refusal {
+            (0..reads.into_iter().count() + writes.len()).for_each(|_| place(0));
+            return (Reply::failed(error), None);
+        }
         let mut batch = Batch::solo(blank(), self.deadline()).with_witness(witness);
         batch.add(reads, writes, place);
         let reply = batch.reply.clone();
-        if let Some(error) = refusal {
-            reply.complete(Err(error));
-            return (reply, None);
-        }
         (reply, Some(Solo(Some(Box::pin(self.in_flight(batch).send())))))
     }
 
@@ -134,6 +139,12 @@ impl Queue {
     fn is_standing(&self, state: &State) -> bool {
         let is_old = |first: &Batch| first.deadline + self.endpoint.timeout / 8 < self.deadline();
         self.kind != Kind::Invalidation && state.batches.front().is_some_and(is_old)
+    }
+
+    /// Spares a caller the work of preparing a call that would be refused.
+    #[inline]
+    pub(super) fn check_room(&self) -> Result<(), Error> {
+        if self.is_full.load(Relaxed) { Err(overloaded()) } else { Ok(()) }
     }
 
     pub(super) fn is_down(&self) -> bool {
@@ -159,6 +170,7 @@ impl Queue {
     fn abandon(&self) {
         let mut state = self.state.lock();
         if state.in_flight == 0 {
+            self.is_full.store(false, Relaxed);
             let stranded = std::mem::take(&mut *state);
             drop(state);
             drop(stranded);
@@ -202,10 +214,9 @@ impl State {
     /// The first batch, if it should go now.
     #[inline]
     fn take_ready(&mut self) -> Option<Batch> {
-        // A share of the demand is enough: the server then works on one batch while the callers
+        // Half of the demand is enough: the server then works on one batch while the callers
         // of another run.
-        let shares = if self.demand <= 64 { 4 } else { 2 };
-        let enough = self.demand.div_ceil(shares).max(4).min(self.most_calls());
+        let enough = self.demand.div_ceil(2).max(4).min(self.most_calls());
         let first = self.batches.front()?;
         let is_ready = first.is_gathered || first.is_full(enough) || self.batches.len() > 1;
         if self.in_flight >= self.window.size || !is_ready {
@@ -306,6 +317,7 @@ impl InFlight {
 
     fn finish(&mut self) -> Option<parking_lot::MutexGuard<'_, State>> {
         let mut state = std::mem::take(&mut self.is_counted).then(|| self.queue.state.lock())?;
+        self.queue.is_full.store(false, Relaxed);
         state.in_flight -= 1;
         state.calls -= self.batch.calls;
         Some(state)

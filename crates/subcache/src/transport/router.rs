@@ -105,6 +105,12 @@ impl Transport {
         self.queue(self.shard(key), Kind::Read).is_down()
     }
 
+    /// Fails if a call for `key` is sure to be refused.
+    #[inline]
+    pub(crate) fn check_room(&self, kind: Kind, key: &str) -> Result<()> {
+        self.queue(self.shard(key), kind).check_room()
+    }
+
     /// Whether one call of [`Kind::Lease`] does its reads after its writes.
     pub(crate) fn can_read_last(&self) -> bool {
         self.stripes().is_none() && self.store.can_read_last()
@@ -128,19 +134,23 @@ impl Transport {
         let endpoint = &self.queue(session.shard(), Kind::Tracked).endpoint;
         let (sent, should_renew) = endpoint.last_barrier.within(session, life, now)?;
         if should_renew && tokio::runtime::Handle::try_current().is_ok() {
-            drop(self.barrier(Call::default(), &[session]));
+            drop(self.barrier(Call::default(), [session.shard()].into_iter()));
         }
         Some(sent)
     }
 
-    /// Adds a barrier for each session whose server `call` does not go to.
+    /// Adds a barrier for each of these servers that `call` does not go to.
     #[inline]
-    pub(crate) fn barrier(&self, mut call: Call, sessions: &[Session]) -> Call {
-        let parts = &mut call.answer.parts;
-        for shard in sessions.iter().map(|session| session.shard()) {
+    pub(crate) fn barrier(
+        &self,
+        mut call: Call,
+        shards: impl ExactSizeIterator<Item = Shard>,
+    ) -> Call {
+        let (parts, is_one) = (&mut call.answer.parts, shards.len() == 1);
+        for shard in shards {
             if parts.iter().all(|(other, _)| *other != shard) {
                 let (queue, is_alone) =
-                    (self.queue(shard, Kind::Tracked), parts.is_empty() && sessions.len() == 1);
+                    (self.queue(shard, Kind::Tracked), parts.is_empty() && is_one);
                 let (reply, solo) = queue.join([], Vec::new(), is_alone, drop);
                 parts.push((shard, reply));
                 call.solo = call.solo.or(solo);
@@ -272,11 +282,17 @@ impl Call {
 
     /// Ends within the timeout, whatever the store does.
     #[inline]
-    pub(crate) async fn answer(self) -> Answer {
-        if let Some(solo) = self.solo {
+    pub(crate) async fn wait(&mut self) -> &Answer {
+        if let Some(solo) = &mut self.solo {
             solo.await;
         }
         self.answer.ready().await;
+        &self.answer
+    }
+
+    #[inline]
+    pub(crate) async fn answer(mut self) -> Answer {
+        self.wait().await;
         self.answer
     }
 }

@@ -7,9 +7,9 @@ const SMALLEST: usize = 4;
 const LARGEST: usize = 128;
 /// The window has room for one request in each such part of the round trip. With more, requests
 /// would only be smaller.
-const SPACING: Duration = Duration::from_micros(250);
+const SPACING: Duration = Duration::from_micros(150);
 
-/// It grows while it is full and replies stay prompt, and shrinks when they queue on the way.
+/// It grows while it is full, and shrinks when replies come close to being late.
 pub(super) struct Window {
     pub(super) size: usize,
     /// With more requests than this waiting, the next would spend half of its time in the queue.
@@ -38,7 +38,8 @@ impl Window {
             Some(base) if in_flight > SMALLEST => base.min(took),
             _ => took,
         };
-        if took > (base * 2).min(base / 2 + timeout / 4) {
+        // A busy runtime delays replies as a queue on the way does, and needs the larger window.
+        if took > base + timeout / 4 {
             self.size -= 1;
         } else if in_flight * 2 > self.size {
             self.size += 1;
@@ -78,12 +79,12 @@ mod tests {
         let mut window = Window::default();
         let sizes = [100, 20_100, 2100, 100_000, 100]
             .map(|micros| settled(&mut window, Duration::from_micros(micros), Duration::ZERO));
-        assert_eq!(sizes, [4, 80, 8, 128, 4]);
+        assert_eq!(sizes, [4, 128, 14, 128, 4]);
     }
 
     #[test]
-    fn a_narrow_link_does_not_inflate_it() {
+    fn on_a_narrow_link_replies_stay_well_within_the_timeout() {
         let size = settled(&mut Window::default(), SECOND / 50, SECOND / 50);
-        assert!(size <= 10, "{size}");
+        assert!(size <= 20, "{size}");
     }
 }

@@ -15,7 +15,8 @@ use crate::delay::delayed;
 use crate::measure::{Contender, Tally};
 
 const ROUND_TRIP: Duration = Duration::from_millis(20);
-const CALLS_PER_SECOND: f64 = 800_000.0;
+/// About twice what the fastest peer can serve here.
+const CALLS_PER_SECOND: f64 = 400_000.0;
 /// Longer than the timeout, so that a queue has time to go stale.
 const ROUND: Duration = Duration::from_millis(1500);
 /// The peer refuses calls past this, which keeps its queue short.
