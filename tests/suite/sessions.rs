@@ -21,7 +21,11 @@ use crate::http::Reply;
 use crate::support::gate::Gate;
 use crate::support::{Backend, Expect, MINUTE, World, millis, on_every_store, races, roles};
 
-on_every_store!(sessions_are_cached_and_changes_show_at_once, logging_out_everywhere_lasts);
+on_every_store!(
+    losing_the_mark_revives_no_session,
+    sessions_are_cached_and_changes_show_at_once,
+    logging_out_everywhere_lasts
+);
 races!(a_request_under_way_cannot_undo_a_logout);
 
 /// Like the Redis store, it saves only what exists.
@@ -57,6 +61,13 @@ impl SessionStore for Database {
     }
 }
 
+impl Database {
+    fn last_mark(&self) -> Id {
+        let is_mark = |id: &Id| id.0.to_be_bytes().starts_with(b"logout");
+        self.created.lock().iter().copied().rfind(is_mark).unwrap()
+    }
+}
+
 struct Instance {
     store: CachedStore,
     router: Router,
@@ -69,6 +80,7 @@ fn routes(gate: Gate) -> Router {
     };
     let me =
         async |session: Session| session.get::<String>("user").await.unwrap().unwrap_or_default();
+    let early = gate.clone();
     let slow = async move |session: Session, Path(how): Path<String>| {
         session.insert("cart", 1).await.unwrap();
         gate.pass().await;
@@ -76,7 +88,14 @@ fn routes(gate: Gate) -> Router {
             session.cycle_id().await.unwrap();
         }
     };
+    let save_early = async move |session: Session| {
+        session.insert("user", "ada").await.unwrap();
+        session.save().await.unwrap();
+        early.pass().await;
+        session.insert("cart", 1).await.unwrap();
+    };
     Router::new()
+        .route("/save-early", get(save_early))
         .route("/login/{user}", get(log_in))
         .route("/me", get(me))
         .route("/slow/{how}", get(slow))
@@ -128,7 +147,7 @@ async fn sessions_are_cached_and_changes_show_at_once(world: World) {
     assert_eq!((a.me(&cookie).await, b.me(&cookie).await), ("ada".into(), "ada".into()));
     assert_eq!(database.loads.load(SeqCst), loads);
 
-    let id = database.created.lock()[0];
+    let id = *database.created.lock().last().unwrap();
     for key in world.keys().await {
         let value = world.read(&key).await.unwrap_or_default();
         let stored = key + &String::from_utf8_lossy(&value);
@@ -157,8 +176,7 @@ async fn logging_out_everywhere_lasts(world: World) {
         b.store.log_out_everywhere("ada").await.unwrap();
         assert!(!roles(&client).has("ada").await);
         // Her record's id can be worked out, and must not serve as a cookie.
-        let is_hers = |id: &Id| id.0.to_be_bytes().starts_with(b"logout");
-        let record = database.created.lock().iter().copied().find(is_hers).unwrap();
+        let record = database.last_mark();
         a.visit("/logout", &format!("id={record}")).await;
         for _ in 0..2 {
             for cookie in &cookies {
@@ -171,10 +189,20 @@ async fn logging_out_everywhere_lasts(world: World) {
     }
 }
 
+async fn losing_the_mark_revives_no_session(world: World) {
+    let (database, a, b) = instances(&world);
+    let cookie = a.visit("/login/ada", "").await;
+    b.store.log_out_everywhere("ada").await.unwrap();
+    database.delete(&database.last_mark()).await.unwrap();
+    assert_eq!(a.me(&cookie).await, "");
+    assert_eq!(a.me(&b.visit("/login/ada", "").await).await, "ada");
+    assert_eq!(a.me(&cookie).await, "");
+}
+
 async fn a_request_under_way_cannot_undo_a_logout(world: World) {
-    for path in ["/slow/save", "/slow/cycle"] {
+    for (path, user) in [("/slow/save", "ada"), ("/slow/cycle", "ada"), ("/save-early", "bob")] {
         let (_, a, b) = instances(&world);
-        let cookie = a.visit("/login/ada", "").await;
+        let cookie = a.visit(&format!("/login/{user}"), "").await;
         let log_out = async {
             a.gate.reached().await;
             b.store.log_out_everywhere("ada").await.unwrap();

@@ -1,7 +1,8 @@
 //! What makes "log out everywhere" last, in a store that cannot list a user's sessions.
 //!
 //! Each logout writes a new random mark to a record of the user's. A session notes the mark at its
-//! login, and is valid only while that is still the user's.
+//! login, and is valid only while that is still the user's. A login makes a mark if there is none, so
+//! losing the record ends sessions and revives none.
 
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -13,6 +14,8 @@ use tower_sessions_core::session_store::Result;
 /// In a session: its user, and their mark when they logged in.
 const LOGIN: &str = "subcache.login";
 const MARK: &str = "subcache.logout";
+/// Begins the mark of a user who has not logged out everywhere.
+const FIRST: &str = "first ";
 /// The first bytes of the id of every user's record.
 const RESERVED: [u8; 6] = *b"logout";
 /// It must outlast every session that it ends.
@@ -35,6 +38,15 @@ async fn mark_of(store: &dyn SessionStore, user: &str) -> Result<Value> {
     Ok(record.and_then(|mut record| record.data.remove(MARK)).unwrap_or_default())
 }
 
+async fn standing_mark(store: &dyn SessionStore, user: &str) -> Result<Value> {
+    let mark = mark_of(store, user).await?;
+    if !mark.is_null() {
+        return Ok(mark);
+    }
+    create(store, &marked(user, FIRST)).await?;
+    mark_of(store, user).await
+}
+
 fn noted_mark<'a>(session: &'a Record, user: &str) -> Option<&'a Value> {
     session.data.get(LOGIN).filter(|login| login[0] == user).map(|login| &login[1])
 }
@@ -49,7 +61,13 @@ pub(crate) async fn note_login(
     match user {
         Some(user) if noted_mark(session, &user).is_some() => None,
         Some(user) => {
-            session.data.insert(LOGIN.into(), json!([user, mark_of(store, &user).await?]))
+            // A request's own record never learns what its earlier save noted.
+            let stored = store.load(&session.id).await?;
+            let mark = match stored.as_ref().and_then(|stored| noted_mark(stored, &user)) {
+                Some(noted) => noted.clone(),
+                None => standing_mark(store, &user).await?,
+            };
+            session.data.insert(LOGIN.into(), json!([user, mark]))
         }
         None => session.data.remove(LOGIN),
     };
@@ -64,21 +82,30 @@ pub(crate) async fn is_current(
 ) -> Result<bool> {
     let noted = noted_mark(session, user).cloned().unwrap_or_default();
     session.data.insert(LOGIN.into(), json!([user, noted]));
-    Ok(noted == mark_of(store, user).await?)
+    let mark = mark_of(store, user).await?;
+    Ok(noted == mark || noted.is_null() && mark.as_str().is_some_and(|it| it.starts_with(FIRST)))
 }
 
 pub(crate) async fn log_out(store: &dyn SessionStore, user: &str) -> Result<()> {
-    let data = [(MARK.into(), Id::default().to_string().into())].into();
-    let record =
-        Record { id: id_of(user), data, expiry_date: OffsetDateTime::now_utc() + RETENTION };
-    // Some stores save only what exists, and all create under another id if this one does.
-    if store.load(&record.id).await?.is_none() {
-        let mut created = record.clone();
-        store.create(&mut created).await?;
-        if created.id == record.id {
-            return Ok(());
-        }
-        store.delete(&created.id).await?;
+    let record = marked(user, "");
+    // Some stores save only what exists.
+    if store.load(&record.id).await?.is_none() && create(store, &record).await? {
+        return Ok(());
     }
     store.save(&record).await
+}
+
+fn marked(user: &str, kind: &str) -> Record {
+    let data = [(MARK.into(), format!("{kind}{}", Id::default()).into())].into();
+    Record { id: id_of(user), data, expiry_date: OffsetDateTime::now_utc() + RETENTION }
+}
+
+/// `false` if it exists, in which case stores create it under another id.
+async fn create(store: &dyn SessionStore, record: &Record) -> Result<bool> {
+    let mut created = record.clone();
+    store.create(&mut created).await?;
+    if created.id != record.id {
+        store.delete(&created.id).await?;
+    }
+    Ok(created.id == record.id)
 }

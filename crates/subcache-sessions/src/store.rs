@@ -27,7 +27,7 @@ pub struct CachedSession(Option<(HashMap<String, serde_json::Value>, OffsetDateT
 #[debug("CachedStore({plane:?})")]
 pub struct CachedStore {
     inner: Arc<dyn SessionStore>,
-    plane: SubCache<CachedSession, Secret<i128>>,
+    plane: SubCache<CachedSession>,
     user_of: Arc<UserOf>,
 }
 
@@ -54,7 +54,7 @@ impl CachedStore {
         plane: SubCache<CachedSession>,
         user_of: impl Fn(&Record) -> Option<String> + Send + Sync + 'static,
     ) -> Self {
-        Self { inner: Arc::new(inner), plane: plane.keyed(), user_of: Arc::new(user_of) }
+        Self { inner: Arc::new(inner), plane, user_of: Arc::new(user_of) }
     }
 
     /// Ends every session of a user, in every process, and bumps their
