@@ -54,6 +54,7 @@ fn a_mistake_is_refused_with_its_cause() {
         ("ttl = 900", "with its unit"),
         ("ttl = '900'", "unit"),
         ("ttl = '-5s'", "not a duration"),
+        ("ttl = '15M'", "ambiguous"),
         ("tll = '15m'", "unknown field `tll`"),
         ("ttl_jitter = 10", "jitter"),
         ("max_value_bytes = -1", "-1"),

@@ -36,23 +36,28 @@ async fn typed_keys_are_their_segments(world: World) {
         assert_eq!(plane.value(segments).await, segments.join("|"));
     }
 
-    let (skus, tea): (SubCache<String, Sku>, _) = (plane.clone().keyed(), Sku(7, "tea".into()));
+    let (skus, tea): (SubCache<String, Sku>, _) =
+        (plane.clone().keyed().unwrap(), Sku(7, "tea".into()));
     assert_eq!(skus.get_many([&tea]).await.unwrap(), [Some("7|tea".into())]);
     skus.set(Key::from(&tea).ttl(MINUTE), &"new".into()).await.unwrap();
     assert_eq!(plane.value((7, "tea")).await, "new");
     client.hold(MINUTE).key(&skus, &tea).commit(async { Ok::<_, Error>(()) }).await.unwrap();
     assert_eq!(skus.get(tea).await.unwrap(), None);
-    assert_eq!(plane.keyed::<i64>().get(-7).await.unwrap().unwrap(), "-7");
+    assert_eq!(
+        roles(&world.client()).keyed::<i64>().unwrap().get(-7).await.unwrap().unwrap(),
+        "-7"
+    );
 }
 
 async fn a_secret_key_is_never_stored(world: World) {
     let client = world.client();
-    let resets = client.per_tenant(Family::ROLE, options()).unwrap().keyed::<Secret<String>>();
+    let resets =
+        client.per_tenant(Family::ROLE, options()).unwrap().keyed::<Secret<String>>().unwrap();
     let resets = resets.tenant("acme").unwrap();
     let key = Key::from(Secret("s3cr3t")).subject(client.subject(Secret("s3cr3t")).unwrap());
     assert!(!format!("{key:?} {:?}", Secret("s3cr3t")).contains("s3cr3t"));
     resets.set(key, &"ada".into()).await.unwrap();
-    roles(&client).put((7, Some(Secret("s3cr3t"))), "v").await;
+    roles(&world.client()).put((7, Some(Secret("s3cr3t"))), "v").await;
     assert_eq!(resets.get(Secret("s3cr3t".to_owned())).await.unwrap().unwrap(), "ada");
     assert!(world.keys().await.iter().all(|key| !key.contains("s3cr3t")));
 

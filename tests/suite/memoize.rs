@@ -19,7 +19,7 @@ struct App {
 }
 
 impl App {
-    #[memoize(self.plane.tenant(tenant)?, subject = self.client.subject(&user)?)]
+    #[memoize(self.plane.tenant(tenant)?, skip(self), subject = self.client.subject(&user)?)]
     async fn quota(&self, tenant: &Tenant, mut user: String, key: u8) -> anyhow::Result<u32> {
         user.push_str(&key.to_string());
         u32::from_str_radix(&user, 16)?;
@@ -27,7 +27,7 @@ impl App {
         Ok(self.calls.fetch_add(1, SeqCst))
     }
 
-    #[memoize(self.plane.tenant(tenant)?)]
+    #[memoize(self.plane.tenant(tenant)?, skip(self))]
     async fn limit(&self, tenant: &Tenant, user: &str, plane: u8) -> Result<u32, Error> {
         if user.is_empty() {
             return Ok(plane.into());

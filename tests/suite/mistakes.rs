@@ -14,7 +14,7 @@ on_every_store!(
     one_bump_ends_a_user_in_every_family,
     a_clear_reaches_a_learned_tenant,
     a_known_tenant_costs_no_second_load,
-    planes_that_disagree_on_digests_are_refused,
+    planes_that_disagree_on_keys_are_refused,
     a_batch_gives_each_value_to_its_own_key,
     only_what_is_written_is_in_use,
 );
@@ -50,7 +50,7 @@ async fn tenants_of_any_id_stay_apart(world: World) {
     }
     assert_eq!(plans.tenant("org").unwrap().value("k").await, "org");
     assert!(plans.tenant("org:1").unwrap_err().to_string().contains("Tenant::escaped"));
-    assert!(Tenant::escaped("").is_err() && !roles(&client).has("k").await);
+    assert!(Tenant::escaped("").is_err() && !roles(&world.client()).has("k").await);
     for (id, tenant) in ids.iter().zip(&tenants) {
         let plane = plans.tenant(tenant).unwrap();
         assert_eq!(plane.value("k").await, *id);
@@ -167,7 +167,7 @@ async fn a_held_tenant_is_not_stored(world: World) {
     cache_login(&plane, "token", &acme).await;
 }
 
-async fn planes_that_disagree_on_digests_are_refused(world: World) {
+async fn planes_that_disagree_on_keys_are_refused(world: World) {
     let client = world.client();
     let first = roles(&client);
     drop(logins(&client));
@@ -179,6 +179,12 @@ async fn planes_that_disagree_on_digests_are_refused(world: World) {
         );
         assert!(client.per_tenant(family.clone(), disagreeing()).is_err());
         client.plane(family, options().digest_keys(!digests)).unwrap();
+    }
+    let error = client.per_tenant(Family::ROLE, options()).unwrap_err();
+    assert!(error.to_string().contains("`plane` and not `per_tenant`"), "{error}");
+    for _ in 0..2 {
+        roles(&client).keyed::<subcache::Secret<String>>().unwrap();
+        assert!(roles(&client).keyed::<String>().unwrap_err().to_string().contains("Secret"));
     }
 }
 

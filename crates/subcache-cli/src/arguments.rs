@@ -113,6 +113,12 @@ pub enum Command {
         /// Its id, or each part of it
         #[arg(required = true, value_name = "SEGMENT", allow_negative_numbers = true)]
         segments: Vec<String>,
+        /// Its first part, if that is a tenant
+        #[arg(long, value_parser = parse_tenant)]
+        tenant: Option<Tenant>,
+        /// Whether its id is a secret
+        #[arg(long, value_name = "true|false")]
+        digest_keys: Option<bool>,
     },
     /// Invalidate every entry that is tagged with a group
     InvalidateGroup {

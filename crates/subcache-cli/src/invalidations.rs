@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use serde_json::json;
-use subcache::{Client, Family, Key, Options, Scope, Tenant};
+use subcache::{Client, Family, Key, Options, Scope, Secret, Tenant};
 
 use crate::arguments::{ChosenScope, Entry};
 use crate::output::{Report, Status};
@@ -108,10 +108,17 @@ impl Invalidator<'_> {
         Ok(Report::line(generation, json!({ "generation": generation.to_string() })))
     }
 
-    pub async fn bump_subject(&self, segments: &[String]) -> Result<Report> {
+    pub async fn bump_subject(
+        &self,
+        tenant: Option<&Tenant>,
+        segments: &[String],
+        is_secret: bool,
+    ) -> Result<Report> {
         ensure!(segments.iter().any(|segment| !segment.is_empty()), "the subject is empty");
-        let segments: Vec<_> = segments.iter().map(String::as_str).collect();
-        let subject = self.client.subject(Key::from(&segments[..]))?;
+        let id = tenant.map(Tenant::as_str).into_iter().chain(segments.iter().map(String::as_str));
+        let id = &id.collect::<Vec<_>>()[..];
+        let subject =
+            self.client.subject(if is_secret { Secret(id).into() } else { Key::from(id) })?;
         let bump = async { Ok(self.client.bump(&subject).await.map(|()| invalidated())?) };
         self.run((None, None), bump).await
     }

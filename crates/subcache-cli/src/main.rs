@@ -136,7 +136,11 @@ async fn run(
         }
         Command::Invalidate(entry) => invalidator()?.entry(entry).await,
         Command::Bump { family, subject } => invalidator()?.bump(family, subject).await,
-        Command::BumpSubject { segments } => invalidator()?.bump_subject(segments).await,
+        Command::BumpSubject { segments, tenant, digest_keys } => {
+            invalidator()?
+                .bump_subject(tenant.as_ref(), segments, digest_keys.unwrap_or_default())
+                .await
+        }
         Command::InvalidateGroup { family, group, tenant } => {
             invalidator()?.group(family, tenant.as_ref(), group).await
         }

@@ -276,7 +276,11 @@ async fn every_kind_of_key_and_tag_can_be_named() {
             (bare(), "invalidate role -7 --segment a:b --tenant org:42"),
             (Secret("t").into(), "invalidate role t --digest-keys true --tenant org%3A42"),
             (bare().group(roles.group("g").unwrap()), "invalidate-group role g --tenant org:42"),
-            (bare().subject(ada), "bump-subject org%3A42 7"),
+            (bare().subject(ada), "bump-subject 7 --tenant org:42"),
+            (
+                bare().subject(client.subject(Secret(("a", 7))).unwrap()),
+                "bump-subject a 7 --digest-keys true",
+            ),
         ] {
             roles.set(key.clone(), &json!(1)).await.unwrap();
             assert_eq!(operator.ok(words), "invalidated");

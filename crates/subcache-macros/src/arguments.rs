@@ -1,5 +1,6 @@
 //! What stands between the attribute's brackets.
 
+use syn::ext::IdentExt;
 use syn::parse::{Parse, ParseStream};
 use syn::{Error, Expr, Ident, Result, Token, parenthesized};
 
@@ -12,7 +13,7 @@ pub(crate) struct Arguments {
 impl Parse for Arguments {
     fn parse(input: ParseStream<'_>) -> Result<Self> {
         if input.is_empty() {
-            return Err(input.error("name the plane, as in `#[memoize(self.plane)]`"));
+            return Err(input.error("name the plane, as in `#[memoize(self.plane, skip(self))]`"));
         }
         let (plane, mut skipped, mut subjects) = (input.parse()?, Vec::new(), Vec::new());
         while input.parse::<Option<Token![,]>>()?.is_some() && !input.is_empty() {
@@ -20,7 +21,7 @@ impl Parse for Arguments {
             if name == "skip" {
                 let names;
                 parenthesized!(names in input);
-                skipped.extend(names.parse_terminated(Ident::parse, Token![,])?);
+                skipped.extend(names.parse_terminated(Ident::parse_any, Token![,])?);
             } else if name == "subject" {
                 input.parse::<Token![=]>()?;
                 subjects.push(input.parse()?);

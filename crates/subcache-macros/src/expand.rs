@@ -7,6 +7,8 @@ use syn::{Error, FnArg, GenericParam, Ident, ItemFn, Pat, Result, ReturnType, Si
 
 use crate::arguments::Arguments;
 
+const GENERIC: &str = "a type or constant cannot be part of the key";
+
 pub(crate) fn memoize(arguments: &Arguments, function: ItemFn) -> Result<TokenStream> {
     let (Arguments { plane, skipped, subjects }, ItemFn { attrs, vis, sig, block }) =
         (arguments, function);
@@ -15,11 +17,25 @@ pub(crate) fn memoize(arguments: &Arguments, function: ItemFn) -> Result<TokenSt
     };
     let is_lifetime = |parameter: &&GenericParam| matches!(parameter, GenericParam::Lifetime(_));
     if let Some(parameter) = sig.generics.params.iter().find(|it| !is_lifetime(it)) {
-        return Err(Error::new_spanned(parameter, "a type or constant cannot be part of the key"));
+        return Err(Error::new_spanned(parameter, GENERIC));
     }
     let names = argument_names(&sig)?;
-    if let Some(unknown) = skipped.iter().find(|name| !names.contains(name)) {
+    let is_own = |name: &Ident| sig.receiver().is_some() && name == "self";
+    if let Some(unknown) = skipped.iter().find(|name| !names.contains(name) && !is_own(name)) {
         return Err(Error::new_spanned(unknown, "the function has no such argument"));
+    }
+    if let Some(receiver) = sig.receiver().filter(|_| !skipped.iter().any(is_own)) {
+        let message = "`self` is not part of the key: pass what the result depends on, such as the \
+                       tenant, as arguments, and add `skip(self)`";
+        return Err(Error::new_spanned(receiver, message));
+    }
+    for input in &sig.inputs {
+        if let FnArg::Typed(typed) = input
+            && !skipped.contains(name_of(&typed.pat)?)
+            && mentions(typed.ty.to_token_stream(), "impl")
+        {
+            return Err(Error::new_spanned(&typed.ty, GENERIC));
+        }
     }
 
     // Nested pairs give the same segments as one tuple, and have no limit on their number.
@@ -39,7 +55,8 @@ pub(crate) fn memoize(arguments: &Arguments, function: ItemFn) -> Result<TokenSt
         FnArg::Receiver(_) => Some(quote!(#input)),
         FnArg::Typed(typed) => {
             let (name, ty) = (name_of(&typed.pat).ok()?, &typed.ty);
-            let is_needed = !skipped.contains(name) || mentions(plane.to_token_stream(), name);
+            let is_needed =
+                !skipped.contains(name) || mentions(plane.to_token_stream(), &name.to_string());
             is_needed.then(|| quote!(#name: #ty))
         }
     });
@@ -86,14 +103,14 @@ fn name_of(pattern: &Pat) -> Result<&Ident> {
     }
 }
 
-/// Whether an expression uses a variable, as opposed to a field or method of that name.
-fn mentions(expression: TokenStream, name: &Ident) -> bool {
+/// Whether some code has a word, as opposed to a field or method of that name.
+fn mentions(expression: TokenStream, name: &str) -> bool {
     let mut follows_dot = false;
     expression.into_iter().any(|token| {
         let is_dot = matches!(&token, TokenTree::Punct(mark) if mark.as_char() == '.');
         match (std::mem::replace(&mut follows_dot, is_dot), token) {
             (_, TokenTree::Group(group)) => mentions(group.stream(), name),
-            (false, TokenTree::Ident(found)) => found == *name,
+            (false, TokenTree::Ident(found)) => found == name,
             _ => false,
         }
     })

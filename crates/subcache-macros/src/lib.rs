@@ -8,13 +8,14 @@ use syn::{ItemFn, parse_macro_input};
 
 /// Caches an `async fn` that returns a `Result`, through `SubCache::fetch`.
 ///
-/// The key is the function's name and then its arguments, which must be `ToKey`. `self` is not part
-/// of it. The error type must be `From<subcache::Error>`, and errors are not cached.
+/// The key is the function's name and then its arguments, which must be `ToKey`. It has neither
+/// `self` nor the type that the function belongs to, so each type of a generic `impl` needs its own
+/// plane. The error type must be `From<subcache::Error>`, and errors are not cached.
 ///
 /// | Argument | Meaning |
 /// |---|---|
 /// | The first | The plane: any expression of `self`, the function's arguments or statics. |
-/// | `skip(a, b)` | Arguments that do not affect the result, such as a database handle. |
+/// | `skip(a, b)` | Arguments that do not affect the result, such as a database handle. A method must list `self`. |
 /// | `subject = …` | A subject to tag the entry with. It can be repeated. |
 ///
 /// It also defines `invalidate_<name>`, which removes one call's entry. That takes the same
@@ -29,7 +30,7 @@ use syn::{ItemFn, parse_macro_input};
 /// }
 ///
 /// impl App {
-///     #[memoize(self.quotas.tenant(tenant)?, skip(database))]
+///     #[memoize(self.quotas.tenant(tenant)?, skip(self, database))]
 ///     async fn quota(&self, database: &[u32], tenant: &str, user: usize) -> Result<u32, Error> {
 ///         Ok(database[user])
 ///     }
@@ -56,6 +57,19 @@ use syn::{ItemFn, parse_macro_input};
 /// }
 /// ```
 ///
+/// So is `self`, whose fields would otherwise tell callers apart unseen:
+///
+/// ```compile_fail
+/// # use subcache::{Error, SubCache};
+/// # struct Api { tenant: usize, plane: SubCache<usize> }
+/// impl Api {
+///     #[subcache_macros::memoize(self.plane)]
+///     async fn quota(&self, user: usize) -> Result<usize, Error> {
+///         Ok(self.tenant + user)
+///     }
+/// }
+/// ```
+///
 /// A type parameter cannot be part of the key, so it is refused:
 ///
 /// ```compile_fail
@@ -63,6 +77,14 @@ use syn::{ItemFn, parse_macro_input};
 /// #[subcache_macros::memoize(plane, skip(plane))]
 /// async fn size<T>(plane: &SubCache<usize>) -> Result<usize, Error> {
 ///     Ok(size_of::<T>())
+/// }
+/// ```
+///
+/// ```compile_fail
+/// # use subcache::{Error, SubCache, ToKey};
+/// #[subcache_macros::memoize(plane, skip(plane))]
+/// async fn size(plane: &SubCache<usize>, of: impl ToKey) -> Result<usize, Error> {
+///     Ok(size_of_val(&of))
 /// }
 /// ```
 #[proc_macro_attribute]

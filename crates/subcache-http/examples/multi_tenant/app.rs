@@ -99,7 +99,7 @@ impl App {
         Ok(Loaded::new(Some(user)).subject(subject))
     }
 
-    #[memoize(self.permissions.tenant(tenant)?)]
+    #[memoize(self.permissions.tenant(tenant)?, skip(self))]
     async fn permissions_of(&self, tenant: &Tenant, user: &str) -> Result<Vec<String>> {
         let roles = self.roles.tenant(tenant)?;
         let roles = roles.fetch(user, || self.database.read(tenant, "roles", user)).await?;

@@ -6,7 +6,7 @@ use keyspace_core::{Family, Keyspace, Scope};
 use tracing::Instrument;
 
 use super::diagnose::{diagnose, exists, ping};
-use super::families::Families;
+use super::families::{Choice, Families};
 use super::{ClientOptions, Hold, Key, Options, PerTenant, SubCache, Subject};
 use crate::entries::{Purge, inventory};
 use crate::error::Error;
@@ -47,13 +47,23 @@ impl Client {
 
     /// The plane of one family. Make it once and clone it: clones share statistics and memory.
     ///
-    /// It is refused if an earlier plane of the family differs in whether it digests keys.
+    /// It is refused if an earlier plane of the family makes its keys in another way.
+    ///
+    /// ```
+    /// # use subcache::*;
+    /// # let client = Client::new(MemoryStore::new(), Keyspace::new("app", "")?);
+    /// client.plane::<u8>(Family::ROLE, Options::new())?;
+    /// assert!(client.plane::<u8>(Family::ROLE, Options::new().digest_keys(true)).is_err());
+    /// assert!(client.per_tenant::<u8>(Family::ROLE, Options::new()).is_err());
+    /// # Ok::<_, Error>(())
+    /// ```
     pub fn plane<V: 'static>(
         &self,
         family: Family,
         options: Options<V>,
     ) -> Result<SubCache<V>, Error> {
-        SubCache::new(self, family, options)
+        let plane = SubCache::new(self, family.clone(), options)?;
+        self.families.agree(&family, Choice::Tenancy, "plane").map(|()| plane)
     }
 
     /// A [plane](Self::plane) that can be used only once it is given a tenant.
@@ -62,7 +72,8 @@ impl Client {
         family: Family,
         options: Options<V>,
     ) -> Result<PerTenant<V>, Error> {
-        self.plane(family, options).map(PerTenant)
+        let plane = SubCache::new(self, family.clone(), options)?;
+        self.families.agree(&family, Choice::Tenancy, "per_tenant").map(|()| PerTenant(plane))
     }
 
     /// A subject that is the same in every family and tenant, such as a user. Its id is made as a

@@ -28,6 +28,9 @@ impl Visitor<'_> for TimeVisitor {
     }
 
     fn visit_str<E: Error>(self, text: &str) -> Result<Time, E> {
+        if text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M") {
+            return Err(E::custom(format_args!("{text:?} is ambiguous: write `m` or `months`")));
+        }
         let refusal = |cause| E::custom(format_args!("{text:?} is not a duration: {cause}"));
         humantime::parse_duration(text.trim()).map(Time).map_err(refusal)
     }

@@ -7,19 +7,35 @@ use parking_lot::Mutex;
 
 use crate::error::{Error, Result};
 
-/// Whether each family of one client digests its keys. Entries outlive planes, so it never forgets.
+/// Something that decides which entry a key names.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, derive_more::Display)]
+pub(super) enum Choice {
+    #[display("has `digest_keys`")]
+    Digests,
+    #[display("was made by")]
+    Tenancy,
+    #[display("takes keys of type")]
+    KeyType,
+}
+
+/// What each family of one client has chosen. Entries outlive planes, so it never forgets.
 #[derive(Default)]
-pub(super) struct Families(Mutex<HashMap<Family, bool>>);
+pub(super) struct Families(Mutex<HashMap<(Family, Choice), &'static str>>);
 
 impl Families {
-    pub(super) fn agree(&self, family: &Family, digests_keys: bool) -> Result<()> {
-        if *self.0.lock().entry(family.clone()).or_insert(digests_keys) == digests_keys {
+    pub(super) fn agree(
+        &self,
+        family: &Family,
+        choice: Choice,
+        wanted: &'static str,
+    ) -> Result<()> {
+        let chosen = *self.0.lock().entry((family.clone(), choice)).or_insert(wanted);
+        if chosen == wanted {
             return Ok(());
         }
         Err(Error::invalid(format!(
-            "another plane of the family `{family}` has `digest_keys({})`, so the two would miss \
-             each other's invalidations",
-            !digests_keys
+            "another plane of the family `{family}` {choice} `{chosen}` and not `{wanted}`, so the \
+             two would miss each other's invalidations"
         )))
     }
 }

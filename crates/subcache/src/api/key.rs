@@ -157,6 +157,14 @@ impl From<&[&str]> for Key<'_> {
     }
 }
 
+impl From<Secret<&[&str]>> for Key<'_> {
+    fn from(Secret(list): Secret<&[&str]>) -> Self {
+        let mut segments = Box::<Segments>::default();
+        list.iter().for_each(|segment| ToKey::push_segments(&Secret(segment), &mut segments));
+        Self::new(Name::Segments(segments))
+    }
+}
+
 impl<const N: usize> From<[&str; N]> for Key<'_> {
     fn from(segments: [&str; N]) -> Self {
         Self::from(segments.as_slice())

@@ -37,8 +37,8 @@ impl<V, K> PerTenant<V, K> {
 
 impl<V> PerTenant<V> {
     /// This plane, [taking only keys of one type](SubCache::keyed).
-    pub fn keyed<K: ToKey>(self) -> PerTenant<V, K> {
-        PerTenant(self.0.keyed())
+    pub fn keyed<K: ToKey>(self) -> Result<PerTenant<V, K>, Error> {
+        self.0.keyed().map(PerTenant)
     }
 }
 

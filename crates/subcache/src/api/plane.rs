@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use tracing::Instrument;
 
 use super::codec::Codec;
-use super::families::Families;
+use super::families::{Choice, Families};
 use super::options::LONGEST_WAIT;
 use super::{Key, Loaded, Options};
 use crate::entries::{Entries, Lookup, Target};
@@ -73,7 +73,7 @@ impl<V: 'static> Plane<V> {
             );
         }
         let digests_keys = settings.digest_keys.unwrap_or(family == Family::IDN);
-        families.agree(&family, digests_keys)?;
+        families.agree(&family, Choice::Digests, if digests_keys { "true" } else { "false" })?;
         let meter = Meter::new(fences.transport.store().name(), family.clone());
         let encoding = Encoding::new(codec.name(), settings.schema);
         let entries = Entries::new(fences, family, settings.expiry, encoding);

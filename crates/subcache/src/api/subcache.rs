@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use keyspace_core::{Family, Scope, Tenant};
 use tracing::Instrument;
 
+use super::families::Choice;
 use super::hold::Keyed;
 use super::plane::{First, Plane, one};
 use super::{
@@ -54,8 +55,12 @@ impl<V> SubCache<V> {
     }
 
     /// This plane, taking only keys of type `K`, by value or by reference.
-    pub fn keyed<K: ToKey>(self) -> SubCache<V, K> {
-        SubCache { plane: self.plane, tenant: self.tenant, keys: PhantomData }
+    ///
+    /// It is refused if an earlier plane of the family takes another type.
+    pub fn keyed<K: ToKey>(self) -> Result<SubCache<V, K>, Error> {
+        let family = &self.plane.loader.entries.family;
+        self.plane.families.agree(family, Choice::KeyType, std::any::type_name::<K>())?;
+        Ok(SubCache { plane: self.plane, tenant: self.tenant, keys: PhantomData })
     }
 }
 
