@@ -143,7 +143,10 @@ impl<V: 'static> Planes<V> {
 
 /// Stores every value through another client, and ties each to a subject if `is_tied`.
 pub async fn populate(url: &str, data: &Data, is_tied: bool) -> Result<()> {
-    let planes = Planes::new(url, data, Options::new())?;
+    populate_through(&*Planes::new(url, data, Options::new())?, data, is_tied).await
+}
+
+pub async fn populate_through(planes: &Planes, data: &Data, is_tied: bool) -> Result<()> {
     for_every_key(data, async |n| {
         let (plane, key) = (planes.of(n), Key::from(&data.keys[n]));
         let key = if is_tied { key.subject(plane.subject(&data.keys[n])?) } else { key };

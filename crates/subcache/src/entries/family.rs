@@ -7,8 +7,9 @@ use keyspace_core::{Family, Resource, Rest, Scope, Tenant};
 use smallvec::SmallVec;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::lookup::{Lookup, TagMemo};
+use super::lookup::Lookup;
 use super::reader::Reader;
+use super::tag_memo::TagMemo;
 use super::target::{Target, shorter, sorted_tags};
 use crate::clock::Timestamp;
 use crate::error::{Error, Result};

@@ -1,59 +1,20 @@
 //! A validated read: an entry is fetched together with its fences, and judged by them.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
-use quick_cache::Weighter;
-use quick_cache::sync::Cache;
-
+use super::tag_memo::{TagMemo, lines};
 use super::{Found, Reader, Target};
 use crate::clock::Timestamp;
 use crate::error::Result;
 use crate::fences::{FenceId, Fences};
 use crate::format::record::slot_stamp;
-use crate::format::{Encoding, Expected, Header, KeyHash, Record, Slot, Stamp};
+use crate::format::{Encoding, Expected, Header, Record, Slot, Stamp};
 use crate::stats::Miss;
 use crate::store::{Action, Outcome};
 use crate::transport::{Answer, Era, Kind, Receipt, take_window};
 
-const TAG_MEMO_BYTES: u64 = 32 << 20;
 const CLOCK_SLACK: Duration = Duration::from_secs(1);
-
-/// The tags that entries were last seen with, so that their fences can ride in the first
-/// request. It only saves requests: the entry's own stamps decide.
-#[derive(Default)]
-pub(crate) struct TagMemo(OnceLock<Cache<KeyHash, Arc<str>, TagBytes>>);
-
-#[derive(Clone)]
-struct TagBytes;
-
-impl Weighter<KeyHash, Arc<str>> for TagBytes {
-    fn weight(&self, _: &KeyHash, keys: &Arc<str>) -> u64 {
-        keys.len() as u64 + 80
-    }
-}
-
-impl TagMemo {
-    /// Keys, each ended by a line feed, which no key contains.
-    #[inline]
-    fn recall(&self, entry: KeyHash) -> Option<Arc<str>> {
-        self.0.get()?.get(&entry)
-    }
-
-    pub(crate) fn remember(&self, entry: KeyHash, tags: &[FenceId<'_>]) {
-        let keys: String = tags.iter().flat_map(|tag| [tag.key(), "\n"]).collect();
-        let memo = self.0.get_or_init(|| Cache::with_weighter(200_000, TAG_MEMO_BYTES, TagBytes));
-        memo.insert(entry, keys.into());
-    }
-}
-
-#[inline]
-fn lines(keys: &Option<Arc<str>>) -> impl Iterator<Item = &str> {
-    let keys = keys.as_deref().unwrap_or_default();
-    let mut start = 0;
-    memchr::memchr_iter(b'\n', keys.as_bytes())
-        .map(move |end| &keys[std::mem::replace(&mut start, end + 1)..end])
-}
 
 /// What one read found.
 pub(crate) struct Lookup {
@@ -84,6 +45,16 @@ pub(crate) struct FailedFence {
     pub(crate) is_missing: bool,
 }
 
+/// What a read is judged by.
+struct Terms<'a> {
+    fences: &'a Fences,
+    target: &'a Target,
+    encoding: Encoding,
+    grace: Duration,
+    /// The backlog's when the read began.
+    mark: Option<u64>,
+}
+
 impl Lookup {
     #[inline]
     pub(super) async fn read(
@@ -92,53 +63,73 @@ impl Lookup {
         (target, reader): (&Target, &mut impl Reader),
         (encoding, grace): (Encoding, Duration),
     ) -> Result<Self> {
-        let (mut receipt, mark) = (Receipt::new(&fences.transport), fences.backlog.mark());
-        let mut lookup = loop {
-            let recalled = memo.recall(target.hash);
-            let call = reader.request(target.keys.iter().chain(lines(&recalled)), true);
-            let (answer, mut status) = (receipt.noted(call.answer().await), Status::default());
-            let Some(found) = reader.found(&answer) else {
-                receipt.restart();
-                continue;
+        let terms = Terms { fences, target, encoding, grace, mark: fences.backlog.mark() };
+        let mut receipt = Receipt::new(&fences.transport);
+        loop {
+            // Every read pays for the size of this future, so the rare steps are in a box.
+            let rest = {
+                let recalled = memo.recall(target.hash);
+                let call = reader.request(target.keys.iter().chain(lines(&recalled)), true);
+                let (answer, mut status) = (receipt.noted(call.answer().await), Status::default());
+                let Some(found) = reader.found(&answer) else {
+                    receipt.restart();
+                    continue;
+                };
+                let unread = status.validate(fences, memo, target, &recalled, (&answer, &found))?;
+                status.era = receipt.era();
+                let mut lookup = Self { answer, found, status };
+                if unread.is_empty() && lookup.status.era.is_some() && lookup.conclude(&terms) {
+                    return Ok(lookup);
+                }
+                Box::pin(lookup.finish(&terms, reader, unread, &mut receipt))
             };
-            let unread = status.validate(fences, memo, target, &recalled, (&answer, &found))?;
-            if !unread.is_empty()
-                && !Box::pin(status.validate_rest(reader, unread, &mut receipt)).await?
-            {
-                receipt.restart();
-                continue;
+            if let Some(lookup) = rest.await? {
+                return Ok(lookup);
             }
-            status.era = receipt.era();
-            if status.era.is_some() {
-                break Self { answer, found, status };
-            } else if !Box::pin(fences.history.retry_read(&mut receipt)).await? {
-                let status = Status { miss: Some(Miss::Settling), ..Status::default() };
-                return Ok(Self { answer, found, status });
-            }
-        };
-        if let (Some(mark), None) = (mark, lookup.status.miss)
-            && fences.backlog.hides(mark, target.covering(&fences.keyspace, &lookup.slot(target)))
+        }
+    }
+
+    /// What may take further requests. `None` if the read must begin again.
+    async fn finish(
+        mut self,
+        terms: &Terms<'_>,
+        reader: &mut impl Reader,
+        unread: Vec<(String, Expected, Miss)>,
+        receipt: &mut Receipt<'_>,
+    ) -> Result<Option<Self>> {
+        if !self.status.validate_rest(reader, unread, receipt).await? {
+            receipt.restart();
+            return Ok(None);
+        }
+        self.status.era = receipt.era();
+        if self.status.era.is_none() {
+            let status = Status { miss: Some(Miss::Settling), ..Status::default() };
+            let is_final = !terms.fences.history.retry_read(receipt).await?;
+            return Ok(is_final.then_some(Self { status, ..self }));
+        } else if !self.conclude(terms) {
+            self.status.correct_deadline(terms).await?;
+            self.status.check_header(terms.encoding);
+        }
+        Ok(Some(self))
+    }
+
+    /// Judges an entry whose fences hold. `false` if that needs the key's TTL.
+    #[inline]
+    fn conclude(&mut self, &Terms { fences, target, encoding, grace, mark }: &Terms<'_>) -> bool {
+        if let (Some(mark), None) = (mark, self.status.miss)
+            && fences.backlog.hides(mark, target.covering(&fences.keyspace, &self.slot(target)))
         {
-            lookup.status.miss = Some(Miss::Invalidating);
+            self.status.miss = Some(Miss::Invalidating);
         }
-        let status = &mut lookup.status;
-        if let (None, Some(mut header)) = (status.miss, status.header) {
-            status.now = fences.now();
-            let latest = status.now.after(Some(header.ttl + CLOCK_SLACK));
-            status.is_skewed = header.deadline > latest
-                && header.deadline != Timestamp::NEVER
-                && header.ttl.as_millis() < u32::MAX.into();
+        let status = &mut self.status;
+        if status.miss.is_none() {
+            status.note_time(fences.now());
             if status.is_skewed && (status.is_leased || !grace.is_zero()) {
-                header.deadline = Box::pin(status.deadline_by_ttl(fences, target, grace)).await?;
-                (status.header, status.is_skewed) = (Some(header), false);
+                return false;
             }
-            if status.now >= header.deadline {
-                status.miss = Some(Miss::Expired);
-            } else if header.encoding != encoding {
-                status.miss = Some(Miss::Schema);
-            }
+            status.check_header(encoding);
         }
-        Ok(lookup)
+        true
     }
 
     /// What the entry's key holds, which may be nothing.
@@ -264,16 +255,33 @@ impl Status {
         Ok(true)
     }
 
-    /// The deadline by this clock of an entry whose writer's clock was ahead. Under a lease, the
-    /// key's TTL says nothing of the entry.
-    async fn deadline_by_ttl(
-        &self,
-        fences: &Fences,
-        target: &Target,
-        grace: Duration,
-    ) -> Result<Timestamp> {
+    #[inline]
+    fn note_time(&mut self, now: Timestamp) {
+        self.now = now;
+        self.is_skewed = self.header.is_some_and(|header| {
+            header.deadline > now.after(Some(header.ttl + CLOCK_SLACK))
+                && header.deadline != Timestamp::NEVER
+                && header.ttl.as_millis() < u32::MAX.into()
+        });
+    }
+
+    #[inline]
+    fn check_header(&mut self, encoding: Encoding) {
+        self.miss = match self.header {
+            Some(header) if self.now >= header.deadline => Some(Miss::Expired),
+            Some(header) if header.encoding != encoding => Some(Miss::Schema),
+            _ => None,
+        };
+    }
+
+    /// Finds the deadline by this clock of an entry whose writer's clock was ahead. Under a lease,
+    /// the key's TTL says nothing of the entry.
+    async fn correct_deadline(
+        &mut self,
+        &Terms { fences, target, grace, .. }: &Terms<'_>,
+    ) -> Result<()> {
         let peek = fences.transport.write_one(Kind::Read, Action::Peek.on(target.entry()));
-        Ok(match peek.await? {
+        let deadline = match peek.await? {
             Outcome::Expiring(bytes, left)
                 if !self.is_leased
                     && Slot::parse(&bytes, target.hash, target.scopes).lease.is_none() =>
@@ -281,7 +289,9 @@ impl Status {
                 Timestamp(self.now.after(Some(left)).0.saturating_sub(grace.as_millis() as u64))
             }
             _ => Timestamp(0),
-        })
+        };
+        (self.header, self.is_skewed) = (self.header.map(|old| Header { deadline, ..old }), false);
+        Ok(())
     }
 
     #[inline]

@@ -5,6 +5,7 @@ mod family;
 pub(crate) mod inventory;
 mod lookup;
 mod reader;
+mod tag_memo;
 mod target;
 
 pub(crate) use family::{Entries, Expiry};

@@ -38,7 +38,7 @@ impl Observation {
     /// Its stamp, session and era in one number, which is not 0.
     #[inline]
     pub(crate) fn digest(&self) -> u64 {
-        (self.stamp.0 ^ self.session.map_or(self.era, |session| session.0)).max(1)
+        (self.stamp.0 ^ self.session.map_or(self.era, |session| session.0.get())).max(1)
     }
 }
 

@@ -12,7 +12,9 @@ use crate::fences::{Fences, Observation, Ticket, Watch};
 use crate::transport::{Answer, Call, Kind, Read, Session};
 
 /// A fence is read again after this many milliseconds, so that the server keeps it.
-const FENCE_AGE: u64 = 1000;
+const FENCE_AGE: u64 = 10_000;
+/// The same for a read that leaves a copy, whose hits will not read it.
+const FENCE_AGE_IN_COPY: u64 = 1000;
 
 enum Step {
     Fetch,
@@ -92,9 +94,10 @@ impl<'a> Collector<'a> {
         let Some(watch) = shared.or_else(|| self.wants_copy.then(|| watches.watch(id))) else {
             return Step::Fetch;
         };
+        let oldest = if self.wants_copy { FENCE_AGE_IN_COPY } else { FENCE_AGE };
         match watch.state() {
             (_, Some(found @ Observation { session: Some(session), time, .. }))
-                if !is_entry && self.may_reuse && self.now.0.abs_diff(time.0) < FENCE_AGE =>
+                if !is_entry && self.may_reuse && self.now.0.abs_diff(time.0) < oldest =>
             {
                 Step::Reuse(watch, found, session)
             }

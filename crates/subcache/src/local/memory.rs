@@ -14,7 +14,7 @@ const MOST_MARKS: u64 = 1 << 24;
 const WAYS: usize = 4;
 /// Once memory is full, one repeat in so many wins a place. Busy keys still get one soon, while a
 /// working set that cannot fit is spared most of the churn.
-const ODDS_WHEN_FULL: u64 = 8;
+const ODDS_WHEN_FULL: u64 = 32;
 
 /// What one client keeps for its strict and leased reads.
 pub(crate) struct LocalMemory {

@@ -291,9 +291,12 @@ impl Call {
     }
 
     #[inline]
-    pub(crate) async fn answer(mut self) -> Answer {
-        self.wait().await;
-        self.answer
+    #[expect(clippy::manual_async_fn, reason = "an `async fn` would hold two copies of the call")]
+    pub(crate) fn answer(mut self) -> impl Future<Output = Answer> {
+        async move {
+            self.wait().await;
+            self.answer
+        }
     }
 }
 

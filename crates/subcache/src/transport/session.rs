@@ -1,5 +1,6 @@
 //! What a barrier confirms: the copies that were read in its session, and not withdrawn since.
 
+use std::num::NonZeroU64;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use crate::store::{Response, Shard};
 
 /// One server's stream of reports, in one era, about one set of data.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Session(pub(crate) u64);
+pub(crate) struct Session(pub(crate) NonZeroU64);
 
 impl Session {
     /// That of a barrier's response. Its first read may be a witness: a key with a random value,
@@ -26,12 +27,12 @@ impl Session {
         let stream = xxh3_64_with_seed(&response.tracking()?.0.to_le_bytes(), era.salt);
         // Any two empty databases look alike.
         let witness = if has_witness { response.values.first()?.as_deref()? } else { &[] };
-        Some(Self(xxh3_64_with_seed(witness, stream) << 8 | u64::from(shard.0)))
+        NonZeroU64::new(xxh3_64_with_seed(witness, stream) << 8 | u64::from(shard.0)).map(Self)
     }
 
     #[inline]
     pub(crate) fn shard(self) -> Shard {
-        Shard(self.0 as u8)
+        Shard(self.0.get() as u8)
     }
 }
 

@@ -44,8 +44,8 @@ impl Window {
         } else if in_flight * 2 > self.size {
             self.size += 1;
         }
-        self.size = self.size.min(ratio(base, SPACING)).clamp(SMALLEST, LARGEST);
         let usual = self.usual.map_or(took, |usual| (usual * 7 + took) / 8);
+        self.size = self.size.min(ratio(usual, SPACING)).clamp(SMALLEST, LARGEST);
         self.most_waiting = ratio(timeout / 2 * self.size as u32, usual).max(1);
         (self.base, self.usual) = (Some(base), Some(usual));
     }
@@ -77,7 +77,7 @@ mod tests {
     #[test]
     fn it_follows_the_round_trip_up_and_down() {
         let mut window = Window::default();
-        let sizes = [100, 20_100, 2100, 100_000, 100]
+        let sizes = [100, 20_100, 2200, 100_000, 100]
             .map(|micros| settled(&mut window, Duration::from_micros(micros), Duration::ZERO));
         assert_eq!(sizes, [4, 128, 14, 128, 4]);
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use bench::{Data, Planes, Profile, check, populate};
+use bench::{Data, Planes, Profile, check, populate_through};
 use cached::{ConcurrentCachedAsync, SerializeCachedAsync};
 use futures_util::future::{BoxFuture, try_join_all};
 use subcache::{Key, Loaded, Options};
@@ -95,7 +95,8 @@ pub async fn hold(url: &str, data: Arc<Data>) -> Result<Vec<Contender>> {
 /// Nine reads to one write, of entries that are tied to subjects. The writes, and 100 bumps a
 /// second, come from other clients.
 pub async fn mixed(url: &str, data: Arc<Data>) -> Result<Vec<Contender>> {
-    populate(url, &data, true).await?;
+    let writers = Planes::<Profile>::new(url, &data, Options::new())?;
+    populate_through(&writers, &data, true).await?;
     let mut connection = peers::redis(url, Nagle::OFF).await?;
     counted::populate(&connection, &data).await?;
     let (bumper, users) = (Planes::<Profile>::new(url, &data, Options::new())?, data.clone());
@@ -109,7 +110,6 @@ pub async fn mixed(url: &str, data: Arc<Data>) -> Result<Vec<Contender>> {
         anyhow::Ok(())
     });
     let planes = Planes::<Profile>::new(url, &data, Options::new())?;
-    let writers = Planes::<Profile>::new(url, &data, Options::new())?;
     bench::warm(&data, async |n| Ok(planes.of(n).get(&data.keys[n]).await.map(drop)?)).await?;
     let mut contenders = vec![contender!("subcache", [data, planes, writers], |n| {
         let (plane, key, value) = (planes.of(n), &data.keys[n], &data.values[n]);

@@ -57,7 +57,7 @@ impl<V: Serialize + DeserializeOwned> Codec<V> for Json {
 
     fn decode(&self, bytes: &[u8]) -> Option<V> {
         // Checking UTF-8 once is faster than the parser's check of each string.
-        serde_json::from_str(std::str::from_utf8(bytes).ok()?).ok()
+        serde_json::from_str(simdutf8::basic::from_utf8(bytes).ok()?).ok()
     }
 }
 
