@@ -221,3 +221,14 @@ async fn a_longer_round_trip_has_more_requests_in_flight() {
     }
     assert!(most[0] <= 4 && most[1] >= 16, "{most:?}");
 }
+
+#[tokio::test]
+async fn a_queue_that_empties_has_all_its_room_again() {
+    let world = World::start(Backend::redis());
+    let options = world.options().max_queued_bytes(10_000);
+    let plane = roles(&Client::with_options(world.store(), world.keyspace.clone(), options));
+    plane.put("k", "v").await;
+    for _ in 0..1000 {
+        assert_eq!(join_all([(); 4].map(|()| plane.has("k"))).await, [true; 4]);
+    }
+}

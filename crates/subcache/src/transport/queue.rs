@@ -48,7 +48,7 @@ pub(super) struct Queue {
     merges: bool,
     max_queued_bytes: usize,
     state: Mutex<State>,
-    /// It has refused a call, and no request has ended since.
+    /// It has refused a call, and no request has left or ended since.
     is_full: AtomicBool,
 }
 
@@ -156,6 +156,7 @@ impl Queue {
     }
 
     fn in_flight(self: &Arc<Self>, batch: Batch) -> InFlight {
+        self.is_full.store(false, Relaxed);
         InFlight { queue: self.clone(), batch, is_counted: self.merges }
     }
 
@@ -203,7 +204,7 @@ impl State {
             self.batches.push_back(batch);
         }
         let batch = self.batches.back_mut().expect("a batch is open");
-        let before = if batch.calls == 0 { 0 } else { batch.bytes() };
+        let before = batch.bytes();
         batch.add(reads, writes, place);
         self.bytes += batch.bytes() - before;
         self.calls += 1;
@@ -227,6 +228,7 @@ impl State {
         self.last_batch_keys = first.request.reads.len().min(1024);
         self.demand = self.calls.max(self.demand * 7 / 8);
         let mut batch = self.batches.pop_front()?;
+        debug_assert!(self.bytes == 0 || !self.batches.is_empty());
         batch.in_flight = self.in_flight;
         Some(batch)
     }

@@ -39,9 +39,10 @@ impl Window {
             _ => took,
         };
         // A busy runtime delays replies as a queue on the way does, and needs the larger window.
-        if took > base + timeout / 4 {
+        if took > base / 2 + timeout / 4 {
             self.size -= 1;
-        } else if in_flight * 2 > self.size {
+        // It may double again before a slow reply shows that it is too large.
+        } else if in_flight * 2 > self.size && took < base / 2 + timeout / 8 {
             self.size += 1;
         }
         let usual = self.usual.map_or(took, |usual| (usual * 7 + took) / 8);
@@ -62,29 +63,44 @@ impl Window {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::VecDeque;
+
     use super::*;
 
     const SECOND: Duration = Duration::from_secs(1);
 
-    /// Its size once it has been kept full on a link that takes this long for each request.
-    fn settled(window: &mut Window, round_trip: Duration, each: Duration) -> usize {
+    /// Keeps it full on a link that takes `each` for a request, one after the other. Returns the
+    /// slowest reply.
+    fn keep_full(window: &mut Window, round_trip: Duration, each: Duration) -> Duration {
+        let ([mut now, mut link_free, mut slowest], mut wire) =
+            ([Duration::ZERO; 3], VecDeque::new());
         for _ in 0..2000 {
-            window.answered(round_trip.max(each * window.size as u32), window.size, SECOND);
+            while wire.len() < window.size {
+                link_free = link_free.max(now) + each;
+                wire.push_back((now, link_free + round_trip, wire.len() + 1));
+            }
+            let (sent, answered, in_flight) = wire.pop_front().expect("the window is not empty");
+            (now, slowest) = (answered, slowest.max(answered - sent));
+            window.answered(answered - sent, in_flight, SECOND);
         }
-        window.size
+        slowest
     }
 
     #[test]
     fn it_follows_the_round_trip_up_and_down() {
         let mut window = Window::default();
-        let sizes = [100, 20_100, 2200, 100_000, 100]
-            .map(|micros| settled(&mut window, Duration::from_micros(micros), Duration::ZERO));
+        let sizes = [100, 20_100, 2200, 100_000, 100].map(|micros| {
+            keep_full(&mut window, Duration::from_micros(micros), Duration::ZERO);
+            window.size
+        });
         assert_eq!(sizes, [4, 128, 14, 128, 4]);
     }
 
     #[test]
-    fn on_a_narrow_link_replies_stay_well_within_the_timeout() {
-        let size = settled(&mut Window::default(), SECOND / 50, SECOND / 50);
-        assert!(size <= 20, "{size}");
+    fn on_a_narrow_link_replies_stay_within_the_timeout() {
+        for each in [1, 20, 75, 100, 200].map(Duration::from_millis) {
+            let slowest = keep_full(&mut Window::default(), SECOND / 50, each);
+            assert!(slowest < SECOND * 7 / 8, "{slowest:?} at {each:?} each");
+        }
     }
 }
