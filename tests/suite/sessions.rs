@@ -166,8 +166,7 @@ async fn logging_out_everywhere_lasts(world: World) {
     let before_the_cache = Instance { router: uncached, ..Instance::new(&client, &database) };
     let bob = a.visit("/login/bob", "").await;
     let mut cookies = vec![before_the_cache.visit("/login/ada", "").await];
-    for _ in 0..2 {
-        cookies.extend([a.visit("/login/ada", "").await, b.visit("/login/ada", "").await]);
+    for _ in 0..3 {
         for cookie in &cookies {
             assert_eq!(a.me(cookie).await, "ada");
         }
@@ -185,7 +184,7 @@ async fn logging_out_everywhere_lasts(world: World) {
             assert_eq!(a.me(&bob).await, "bob");
             client.clear(Scope::All).await.unwrap();
         }
-        cookies.clear();
+        cookies = vec![a.visit("/login/ada", "").await, b.visit("/login/ada", "").await];
     }
 }
 

@@ -14,8 +14,6 @@ use tower_sessions_core::session_store::Result;
 /// In a session: its user, and their mark when they logged in.
 const LOGIN: &str = "subcache.login";
 const MARK: &str = "subcache.logout";
-/// Begins the mark of a user who has not logged out everywhere.
-const FIRST: &str = "first ";
 /// The first bytes of the id of every user's record.
 const RESERVED: [u8; 6] = *b"logout";
 /// It must outlast every session that it ends.
@@ -43,7 +41,8 @@ async fn standing_mark(store: &dyn SessionStore, user: &str) -> Result<Value> {
     if !mark.is_null() {
         return Ok(mark);
     }
-    create(store, &marked(user, FIRST)).await?;
+    // If this overwrites a logout's mark, it ends the same sessions.
+    create(store, &marked(user)).await?;
     mark_of(store, user).await
 }
 
@@ -74,7 +73,7 @@ pub(crate) async fn note_login(
     Ok(())
 }
 
-/// After a session is read. One that was written without this crate predates every logout.
+/// After a session is read. One that was written without this crate predates every mark.
 pub(crate) async fn is_current(
     store: &dyn SessionStore,
     session: &mut Record,
@@ -82,12 +81,11 @@ pub(crate) async fn is_current(
 ) -> Result<bool> {
     let noted = noted_mark(session, user).cloned().unwrap_or_default();
     session.data.insert(LOGIN.into(), json!([user, noted]));
-    let mark = mark_of(store, user).await?;
-    Ok(noted == mark || noted.is_null() && mark.as_str().is_some_and(|it| it.starts_with(FIRST)))
+    Ok(noted == mark_of(store, user).await?)
 }
 
 pub(crate) async fn log_out(store: &dyn SessionStore, user: &str) -> Result<()> {
-    let record = marked(user, "");
+    let record = marked(user);
     // Some stores save only what exists.
     if store.load(&record.id).await?.is_none() && create(store, &record).await? {
         return Ok(());
@@ -95,8 +93,8 @@ pub(crate) async fn log_out(store: &dyn SessionStore, user: &str) -> Result<()> 
     store.save(&record).await
 }
 
-fn marked(user: &str, kind: &str) -> Record {
-    let data = [(MARK.into(), format!("{kind}{}", Id::default()).into())].into();
+fn marked(user: &str) -> Record {
+    let data = [(MARK.into(), Id::default().to_string().into())].into();
     Record { id: id_of(user), data, expiry_date: OffsetDateTime::now_utc() + RETENTION }
 }
 
