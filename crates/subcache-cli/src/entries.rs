@@ -70,8 +70,13 @@ pub async fn explain(client: &Client, entry: &Entry) -> Result<Report> {
                         format!("the fence of a subject, group or learned tenant {fate}")
                     }
                     Miss::Expired => "the deadline has passed".into(),
-                    _ => "the bytes are corrupt, or were written by other software or another app"
-                        .to_owned(),
+                    Miss::Dependency => format!("something that it was loaded from {fate}"),
+                    Miss::Settling => "a server has been restored or replaced".into(),
+                    Miss::Unreadable => {
+                        "the bytes are corrupt, or were written by other software or another app"
+                            .to_owned()
+                    }
+                    _ => "the entry cannot be used".into(),
                 }
         }
     };
@@ -87,6 +92,7 @@ pub async fn explain(client: &Client, entry: &Entry) -> Result<Report> {
         rows.push(["schema".into(), schema.to_string()]);
     }
     rows.extend(found.ties.iter().map(|tie| ["tied to".into(), tie.clone()]));
+    rows.extend(found.dependencies.iter().map(|key| ["depends on".into(), key.clone()]));
     let held_millis = found.held_for.map(|held| held.as_millis() as u64);
     let held = held_millis.map(|millis| humantime::format_duration(Duration::from_millis(millis)));
     rows.extend(held.map(|held| ["held for".into(), format!("{held}; loads are not stored")]));
@@ -98,6 +104,7 @@ pub async fn explain(client: &Client, entry: &Entry) -> Result<Report> {
         "deadline": deadline,
         "schema": found.schema,
         "ties": found.ties,
+        "dependencies": found.dependencies,
         "held_for_ms": held_millis,
     });
     Ok(Report {

@@ -326,6 +326,21 @@ async fn explain_names_a_deadline_that_has_passed() {
 }
 
 #[tokio::test]
+async fn explain_names_the_dependency_that_has_changed() {
+    let (operator, _deployment) = deployments().next().unwrap();
+    operator.ok("set role inner 1 --ttl 1h");
+    let roles = operator.plane(Family::ROLE);
+    roles
+        .fetch("outer", async || roles.get("inner").await.map(|inner| json!(inner)))
+        .await
+        .unwrap();
+    assert!(operator.ok("explain role outer").contains("depends on"));
+    operator.ok("set role inner 2 --ttl 1h");
+    let (_, printed) = operator.run("explain role outer");
+    assert!(printed.starts_with("miss (dependency): something that it was loaded"), "{printed}");
+}
+
+#[tokio::test]
 async fn stored_text_cannot_drive_a_terminal() {
     for (operator, _deployment) in deployments() {
         let value = json!("\u{1b}[2J\u{9b}2J\u{7f}\u{202e}");
