@@ -91,9 +91,24 @@ async fn client_memory(scale: usize) -> Result<()> {
     Ok(())
 }
 
+async fn room_for_copies() -> Result<()> {
+    let redis = Deployment::start(Topology::Redis, &[])?;
+    let data = Data::new(Shape { keys: 100_000, ..Shape::USUAL });
+    populate(&redis.url, &data, false).await?;
+    let planes = Planes::<Profile>::new(&redis.url, &data, Options::new())?;
+    let read = async |n: usize| check(planes.of(n).get(&data.keys[n]).await?, n);
+    warm(&data, read).await?;
+    warm(&data, read).await?;
+    let before = planes.of(0).stats().local_hits;
+    for_every_key(&data, read).await?;
+    println!("copies that fit by default: {}", planes.of(0).stats().local_hits - before);
+    Ok(())
+}
+
 fn main() -> Result<()> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         per_entry().await?;
+        room_for_copies().await?;
         on_the_server(0).await?;
         on_the_server(64 << 20).await?;
         for scale in [1, 10, 30] {
