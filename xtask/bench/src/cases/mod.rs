@@ -59,7 +59,7 @@ const fn shaped(name: &'static str, target: Option<f64>, shape: Shape) -> Case {
 }
 
 /// Ten times as many keys as the default local memory holds.
-const WIDE: Shape = Shape { keys: 750_000, ..Shape::USUAL };
+const WIDE: Shape = Shape { keys: 800_000, ..Shape::USUAL };
 
 const fn few(case: Case, keys: usize) -> Case {
     Case { shape: Shape { keys, ..Shape::USUAL }, ..case }
