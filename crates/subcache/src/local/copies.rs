@@ -28,10 +28,13 @@ pub(crate) struct NearOptions<V> {
     pub(crate) clone: fn(&V) -> V,
 }
 
+/// With each value beside its copy, both come from main memory at once.
+type NearShelf<V> = Shelf<(LocalCopy, V)>;
+
 pub(crate) struct Copies<V> {
     /// `None` if nothing is tracked.
     pub(crate) memory: Option<Arc<LocalMemory>>,
-    near: Option<(NearOptions<V>, Shelf<(LocalCopy, V)>)>,
+    near: Option<(NearOptions<V>, NearShelf<V>)>,
 }
 
 /// A copy that may serve a read.
