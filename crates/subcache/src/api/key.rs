@@ -51,6 +51,12 @@ impl Key<'_> {
     pub fn response(url: &str, auth: Auth) -> Result<Self, Error> {
         Ok(Self::new(Name::Response(Box::new((Resource::new(url)?, auth)))))
     }
+
+    fn of_parts(parts: impl Iterator<Item: ToKey>) -> Self {
+        let mut segments = Box::<Segments>::default();
+        parts.for_each(|part| ToKey::push_segments(&part, &mut segments));
+        Self::new(Name::Segments(segments))
+    }
 }
 
 impl<'a, K> Key<'a, K> {
@@ -151,17 +157,13 @@ impl<'a, T: ToKey + 'a> From<T> for Key<'a> {
 
 impl From<&[&str]> for Key<'_> {
     fn from(list: &[&str]) -> Self {
-        let mut segments = Box::<Segments>::default();
-        list.iter().for_each(|segment| segments.push(segment));
-        Self::new(Name::Segments(segments))
+        Self::of_parts(list.iter())
     }
 }
 
 impl From<Secret<&[&str]>> for Key<'_> {
     fn from(Secret(list): Secret<&[&str]>) -> Self {
-        let mut segments = Box::<Segments>::default();
-        list.iter().for_each(|segment| ToKey::push_segments(&Secret(segment), &mut segments));
-        Self::new(Name::Segments(segments))
+        Self::of_parts(list.iter().map(Secret))
     }
 }
 

@@ -34,7 +34,7 @@ type NearShelf<V> = Shelf<(LocalCopy, V)>;
 pub(crate) struct Copies<V> {
     /// `None` if nothing is tracked.
     pub(crate) memory: Option<Arc<LocalMemory>>,
-    near: Option<(NearOptions<V>, NearShelf<V>)>,
+    near: Option<(NearShelf<V>, NearOptions<V>)>,
 }
 
 /// A copy that may serve a read.
@@ -107,8 +107,7 @@ fn takes_barriers(copy: &LocalCopy, entries: &Entries, id: WatchId, now: Timesta
 
 impl<V> Copies<V> {
     pub(crate) fn new(memory: Option<Arc<LocalMemory>>, near: Option<NearOptions<V>>) -> Self {
-        let near = near.map(|options| (Shelf::new(options.bytes), options));
-        Self { memory, near: near.map(|(shelf, options)| (options, shelf)) }
+        Self { memory, near: near.map(|options| (Shelf::new(options.bytes), options)) }
     }
 
     /// A strict read that will most likely find a copy. The wait for its barrier then hides the
@@ -131,19 +130,23 @@ impl<V> Copies<V> {
     ) -> Option<(Candidate<V>, Tier)> {
         let fences = &*entries.fences;
         let (copy, value) = match &self.near {
-            Some((options, shelf)) => shelf.get(id, |(copy, value)| {
+            Some((shelf, options)) => shelf.get(id, |(copy, value)| {
                 copy.prefetch(key.len());
                 let value = (options.clone)(value);
                 (copy.clone(), Some(value))
             })?,
             None => (self.memory.as_ref()?.entries.get(id, |it| it.prefetch().copy.clone())?, None),
         };
+        if !is_wanted(&copy, entries, key.as_bytes(), tags) {
+            return None;
+        }
         let facts = copy.facts();
-        let tier = match facts.near_until {
-            _ if !is_wanted(&copy, entries, key.as_bytes(), tags) => return None,
-            Some(until) if Instant::now() < until => Tier::Near,
-            _ if !takes_barriers(&copy, entries, id, fences.now()) => return None,
-            _ => self.tier(fences, facts.proof.sessions()),
+        let tier = if facts.near_until.is_some_and(|until| Instant::now() < until) {
+            Tier::Near
+        } else if takes_barriers(&copy, entries, id, fences.now()) {
+            self.tier(fences, facts.proof.sessions())
+        } else {
+            return None;
         };
         // Last, so that it follows the barrier that was chosen.
         facts.proof.holds(&fences.watches).then_some((Candidate { copy, value }, tier))
@@ -179,7 +182,7 @@ impl<V> Copies<V> {
 
     #[inline]
     fn tier(&self, fences: &Fences, sessions: &[Session]) -> Tier {
-        let (leases, bound) = (&fences.read_leases, self.near.as_ref().map(|near| near.0.bound));
+        let (leases, bound) = (&fences.read_leases, self.near.as_ref().map(|near| near.1.bound));
         if leases.wanted.is_zero() && bound.is_none_or(|bound| bound.is_zero()) {
             return Tier::Strict;
         }
@@ -247,7 +250,7 @@ impl<V> Copies<V> {
             // Only the server knows when it ends.
             proof.forget_sessions();
         }
-        if let (Some((options, shelf)), Some(began)) = (&self.near, began) {
+        if let (Some((shelf, options)), Some(began)) = (&self.near, began) {
             let left =
                 status.header.and_then(|header| status.now.until(entries.refresh_time(&header)));
             let until = began + left.map_or(options.bound, |left| left.min(options.bound));
