@@ -83,7 +83,7 @@ suites! {
     },
 }
 
-/// Every case but those that list keys, which a proxy cannot.
+/// The cases that neither list nor track keys, which a proxy cannot.
 mod twemproxy {
     use super::*;
     store_conformance!(
@@ -91,6 +91,7 @@ mod twemproxy {
         any_bytes_round_trip,
         any_key_is_distinct,
         results_follow_the_order_of_the_request,
+        reads_come_last_where_promised,
         delete_says_whether_the_key_was_there,
         swap_needs_the_expected_head,
         one_of_many_racing_swaps_wins,
